@@ -1,0 +1,54 @@
+"""The one path by which a chosen kernel reaches a device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+
+from .choice import Choice
+from .settings import Settings, architecture, emulator
+
+_journals: ContextVar[tuple[list[Choice], ...]] = ContextVar("narrowgemm_journals", default=())
+
+
+@contextmanager
+def journal() -> Iterator[list[Choice]]:
+    """Collect the choice behind every quantize and GEMM that runs inside the block."""
+    choices: list[Choice] = []
+    token = _journals.set((*_journals.get(), choices))
+    try:
+        yield choices
+    finally:
+        _journals.reset(token)
+
+
+def check_runnable(choice: Choice, device: torch.device, settings: Settings) -> None:
+    available = architecture(device) or settings.emulated
+    if choice.kernel.backend != "reference" and choice.problem.target != available:
+        raise ValueError(
+            f"the target is {choice.problem.target}, but the tensors are on {device}"
+            f"{f' ({available})' if available else ''}; move them to such a card, or leave the target unforced"
+        )
+
+
+def run(choice: Choice, inputs: dict[str, torch.Tensor], outputs: dict[str, torch.Tensor], settings: Settings) -> None:
+    plan, tensors = choice.plan, inputs | outputs
+    device = next(iter(outputs.values())).device
+    for name, size in plan.scratch.items():
+        tensors[name] = torch.empty(size, dtype=torch.uint8, device=device)
+    if settings.emulated:
+        with emulator().read_only(*inputs.values()):
+            _launch(choice, tensors)
+    elif device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            _launch(choice, tensors)
+    else:
+        _launch(choice, tensors)
+
+
+def _launch(choice: Choice, tensors: dict[str, torch.Tensor]) -> None:
+    for launch in choice.plan.launches:
+        launch(tensors)
+    for choices in _journals.get():
+        choices.append(choice)
