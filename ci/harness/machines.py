@@ -1,0 +1,43 @@
+"""Where a kernel test can run: on the card in this machine, or in the emulator."""
+
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from narrowgemm.backend.settings import architecture
+
+
+def cuda_target():
+    return architecture(torch.device("cuda", 0)) if torch.cuda.is_available() else None
+
+
+class Machine(NamedTuple):
+    target: str
+    device: str
+
+    @contextmanager
+    def running(self):
+        if self.device == "cuda":
+            yield
+        else:
+            from narrowgemm_emulator import emulate
+
+            with emulate(self.target):
+                yield
+
+
+def on(*targets):
+    """Parameters for the `machine` fixture: each target's card if it is here, else its emulator if it has one."""
+    parameters = []
+    for target in targets:
+        if target == cuda_target() or target == "sm90":
+            absent = pytest.mark.skipif(target != cuda_target(), reason=f"needs an {target} card")
+            parameters.append(pytest.param(Machine(target, "cuda"), id=target, marks=[pytest.mark.gpu, absent]))
+        else:
+            parameters.append(pytest.param(Machine(target, "cpu"), id=f"emulated-{target}", marks=pytest.mark.emulated))
+    return pytest.mark.parametrize("machine", parameters, indirect=True)
+
+
+MACHINES = on("sm90", "gfx950", "gfx1250")

@@ -1,0 +1,20 @@
+"""The activations, shared by Triton and Gluon kernels. Each passes a NaN on."""
+
+import math
+
+import triton
+import triton.language as tl
+
+_SILU_RATE = tl.constexpr(-math.log2(math.e))
+_GELU_RATE = tl.constexpr(-math.log2(math.e) * 2 * math.sqrt(2 / math.pi))
+
+
+@triton.jit
+def activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "relu":
+        y = tl.where(y < 0, 0.0, y)
+    elif ACTIVATION == "silu":
+        y = y / (1 + tl.exp2(y * _SILU_RATE))
+    elif ACTIVATION == "gelu_tanh":
+        y = y / (1 + tl.exp2(y * tl.fma(y * y, 0.044715 * _GELU_RATE, _GELU_RATE)))
+    return y

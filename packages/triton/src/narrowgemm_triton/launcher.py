@@ -1,0 +1,130 @@
+"""A Triton or Gluon launch as data: it can be run on named tensors, or compiled with no GPU."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from narrowgemm.backend import Tensors
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """The address of one of the plan's tensors, as elements of `dtype`."""
+
+    name: str
+    dtype: torch.dtype
+
+    def bind(self, tensors: Tensors) -> torch.Tensor:
+        tensor = tensors[self.name].detach()
+        return tensor if tensor.dtype == self.dtype else tensor.view(self.dtype)
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A host-side TMA or TDM descriptor. `kind` is the architecture's `TensorDescriptor` class."""
+
+    kind: Any
+    pointer: Pointer
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block: tuple[int, ...]
+    layout: Any
+
+    def bind(self, tensors: Tensors) -> Any:
+        base = self.pointer.bind(tensors)
+        return self.kind(base, list(self.shape), list(self.strides), list(self.block), self.layout)
+
+
+class _Relaunch:
+    """Calls a compiled kernel's handle, skipping Triton's per-call specialization.
+
+    That is sound because a plan belongs to one problem, which fixes every size, stride and alignment.
+    """
+
+    def __init__(self, launch: "Launch", compiled: Any, bound: list[Any]) -> None:
+        self.run = compiled[(*launch.grid, 1, 1)[:3]]
+        self.arguments = [
+            None if isinstance(argument, Pointer | Descriptor) else argument for argument in launch.arguments
+        ]
+        self.pointers = [(i, arg.name) for i, arg in enumerate(launch.arguments) if isinstance(arg, Pointer)]
+        self.descriptors = [
+            (i, arg.pointer.name, arg.kind, vars(bound[i]) | {"base": None})
+            for i, arg in enumerate(launch.arguments)
+            if isinstance(arg, Descriptor)
+        ]
+
+    def __call__(self, tensors: Tensors) -> None:
+        arguments = self.arguments.copy()
+        for index, name in self.pointers:
+            arguments[index] = tensors[name].data_ptr()
+        for index, name, kind, fields in self.descriptors:
+            arguments[index] = descriptor = kind.__new__(kind)
+            vars(descriptor).update(fields, base=tensors[name])
+        self.run(*arguments)
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """`arguments` lists all of the function's parameters in order, constants included.
+
+    A `Pointer` or `Descriptor` among them must not be nested in a tuple.
+    """
+
+    function: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    _handles: dict[torch.device, _Relaunch] = field(default_factory=dict, init=False, repr=False)
+
+    def __call__(self, tensors: Tensors) -> None:
+        device = next(iter(tensors.values())).device
+        relaunch = self._handles.get(device)
+        if relaunch is not None:
+            relaunch(tensors)
+            return
+        bound = self._bound(tensors)
+        compiled = self.function[self.grid](*bound, **self.options)
+        if device.type == "cuda":
+            self._handles[device] = _Relaunch(self, compiled, bound)
+
+    def compile(self, target: str) -> Any:
+        """Triton's `CompiledKernel` for a target that need not be here, with every pointer aligned."""
+        pointers = [arg.pointer if isinstance(arg, Descriptor) else arg for arg in self.arguments]
+        stand_ins = {arg.name: torch.empty(16, dtype=torch.uint8) for arg in pointers if isinstance(arg, Pointer)}
+        with _absent_card(target):
+            return self.function.warmup(*self._bound(stand_ins), grid=self.grid, **self.options)
+
+    def _bound(self, tensors: Tensors) -> list[Any]:
+        return [arg.bind(tensors) if isinstance(arg, Pointer | Descriptor) else arg for arg in self.arguments]
+
+
+@dataclass(frozen=True)
+class _OfflineDriver:
+    target: str
+
+    def get_current_target(self) -> Any:
+        if self.target.startswith("sm"):
+            return GPUTarget("cuda", int(self.target[2:]), 32)
+        return GPUTarget("hip", self.target, 64 if self.target.startswith("gfx9") else 32)
+
+    def get_current_device(self) -> str:
+        return self.target
+
+    def get_current_stream(self, device: object = None) -> int:
+        return 0
+
+
+@contextmanager
+def _absent_card(target: str) -> Iterator[None]:
+    drivers = triton.runtime.driver
+    previous = drivers._active
+    drivers.set_active(_OfflineDriver(target))
+    try:
+        yield
+    finally:
+        drivers.set_active(previous)

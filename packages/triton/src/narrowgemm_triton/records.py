@@ -1,0 +1,8 @@
+"""The back end that this package registers. Importing it does not import Triton."""
+
+from narrowgemm.backend import Backend
+
+from .gemm_record import GeneralGemm
+from .quantize_records import GeneralQuantizer, GroupQuantizer, RowQuantizer
+
+BACKEND = Backend((GeneralGemm(), GroupQuantizer(), RowQuantizer(), GeneralQuantizer()))
