@@ -86,8 +86,8 @@ def _encode_dynamic(values: tl.tensor, scale_codes: tl.tensor, finite: tl.tensor
 
 @triton.jit(do_not_specialize=["R"])
 def quantize_groups(
-    x: tl.tensor, x_strides: tl.tuple, data: tl.tensor, data_strides: tl.tuple, scale: tl.tensor, scale_strides: tl.tuple,
-    R: tl.tensor, K: tl.tensor, row_bytes: tl.tensor,
+    x: tl.tensor, x_strides: tl.tuple, data: tl.tensor, data_strides: tl.tuple,
+    scale: tl.tensor, scale_strides: tl.tuple, R: tl.tensor, K: tl.tensor, row_bytes: tl.tensor,
     CODING: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each run is one scale's group."""
@@ -105,8 +105,8 @@ def quantize_groups(
 
 @triton.jit(do_not_specialize=["R"])
 def quantize_rows(
-    x: tl.tensor, x_strides: tl.tuple, data: tl.tensor, data_strides: tl.tuple, scale: tl.tensor, scale_strides: tl.tuple,
-    R: tl.tensor, K: tl.tensor, row_bytes: tl.tensor,
+    x: tl.tensor, x_strides: tl.tuple, data: tl.tensor, data_strides: tl.tuple,
+    scale: tl.tensor, scale_strides: tl.tuple, R: tl.tensor, K: tl.tensor, row_bytes: tl.tensor,
     CODING: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row stays in registers as separate runs, since one tensor would round K up to a power of two."""
@@ -163,8 +163,8 @@ def choose_block_scales(
 
 @triton.jit(do_not_specialize=["R"])
 def encode_by_scales(
-    x: tl.tensor, x_strides: tl.tuple, data: tl.tensor, data_strides: tl.tuple, scale: tl.tensor, scale_strides: tl.tuple,
-    R: tl.tensor, K: tl.tensor, row_bytes: tl.tensor,
+    x: tl.tensor, x_strides: tl.tuple, data: tl.tensor, data_strides: tl.tuple,
+    scale: tl.tensor, scale_strides: tl.tuple, R: tl.tensor, K: tl.tensor, row_bytes: tl.tensor,
     CODING: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, STATIC: tl.constexpr,
 ) -> None:  # fmt: skip
     """No run straddles two scales."""

@@ -1,0 +1,1 @@
+"""Tuned Gluon kernels, in one subpackage per architecture."""
