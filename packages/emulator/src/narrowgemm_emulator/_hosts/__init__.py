@@ -1,0 +1,1 @@
+"""Hooks that send a compiler's launches to the emulator."""
