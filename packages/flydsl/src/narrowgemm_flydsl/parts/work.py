@@ -1,0 +1,104 @@
+"""A launch's arguments, and the share of the problem that they give one workgroup and one lane."""
+
+from typing import NamedTuple
+
+import flydsl.expr as fx
+
+from narrowgemm_formats import ceil_div
+
+from ..variants import FRAGMENT, RUN, SCALE_ROWS, Variant, is_mx
+from .memory import Matrix
+from .tracing import Value, least, struct, uniform
+
+_CHIPLETS = 8  # workgroups are dealt to them in turn
+_BAND = 4  # rows of tiles that are walked together, so that a chiplet's 32 units share 4 tiles of A and 8 of W
+
+
+@struct
+class Strides:
+    """In bytes. A row of preshuffled data is a whole row of its tiles; a row of a vector is one entry."""
+
+    batch: fx.Uint64
+    row: fx.Uint32
+
+
+@struct
+class Shape:
+    """`split_tiles` tiles of K go to each split, whose outputs lie `split_stride` bytes apart."""
+
+    m: fx.Uint32
+    n: fx.Uint32
+    k: fx.Uint32
+    split_tiles: fx.Uint32
+    split_stride: fx.Uint64
+    a: Strides
+    a_scale: Strides
+    w: Strides
+    w_scale: Strides
+    bias: Strides
+    out: Strides
+
+
+class Addresses(NamedTuple):
+    a: Value
+    a_scale: Value
+    w: Value
+    w_scale: Value
+    bias: Value
+    out: Value
+
+
+def _tile(index: Value, down: Value, across: Value) -> tuple[Value, Value]:
+    """Gives each chiplet one run of the tiles, so that the operands which they share stay in its cache."""
+    run, (turn, chiplet) = down * across // _CHIPLETS, divmod(index, _CHIPLETS)
+    index = (turn < run).select(chiplet * run + turn, index)
+    band, within = divmod(index, across * _BAND)
+    rows = least(down - band * _BAND, _BAND)
+    column = uniform(within // rows)
+    return band * _BAND + within - column * rows, column
+
+
+class Work:
+    """Each matrix starts at the workgroup's first row and column, and ends where its tensor does.
+
+    The grid is (output tiles, splits, batch). This split's tiles of K are `tiles` in number, from `first_tile`.
+    """
+
+    def __init__(self, variant: Variant, addresses: Addresses, shape: Shape) -> None:
+        self.variant, config = variant, variant.config
+        self.thread = fx.Uint32(fx.thread_idx.x)
+        self.wave = uniform(self.thread // variant.wave_size)
+        self.lane = self.thread % variant.wave_size
+        self.lane_group, self.lane_row = divmod(self.lane, FRAGMENT)
+        self.wave_row = self.wave // config.waves_n * config.wave_m if config.waves_m > 1 else fx.Uint32(0)
+        self.wave_column = self.wave % config.waves_n * config.wave_n
+
+        index, split, batch = map(fx.Uint32, fx.block_idx)
+        m, n, self.k = shape.m, shape.n, shape.k
+        down, across = _tile(index, ceil_div(m, config.m), ceil_div(n, config.n))
+        row, column = down * config.m, across * config.n
+        self.first_tile = split * shape.split_tiles
+        self.tiles = least(ceil_div(self.k, config.k) - self.first_tile, shape.split_tiles)
+
+        def matrix(name: str, rows: Value, first: Value, width: Value = None) -> Matrix:
+            strides = getattr(shape, name)
+            address = getattr(addresses, name) + fx.Uint64(batch) * strides.batch
+            return Matrix(address, rows, strides.row if width is None else fx.Uint32(width), strides.row).below(first)
+
+        def scales(name: str, preshuffled: bool, rows: Value, first: Value) -> Matrix:
+            if preshuffled:
+                return matrix(name, ceil_div(rows, SCALE_ROWS), first // SCALE_ROWS)
+            return matrix(name, rows, first, 4)
+
+        self.a = matrix("a", m, row, self.k // variant.a.per_byte)
+        self.w = matrix("w", ceil_div(n, FRAGMENT), column // FRAGMENT)
+        self.a_scale = scales("a_scale", is_mx(variant.a), m, row)
+        self.w_scale = scales("w_scale", is_mx(variant.w), n, column)
+        bias, size = variant.ending.bias, variant.ending.out.itemsize
+        self.bias = None if bias is None else matrix("bias", n, column, bias.itemsize)
+        addresses = addresses._replace(out=addresses.out + fx.Uint64(split) * shape.split_stride)
+        self.out = matrix("out", m, row, ceil_div(n, RUN) * (RUN * size)).beyond(column * size)
+
+    def rows(self) -> list[Value]:
+        """The lane's row of the tile in each of its wave's fragments."""
+        return [self.wave_row + self.lane_row + first for first in range(0, self.variant.config.wave_m, FRAGMENT)]

@@ -1,0 +1,101 @@
+"""The back end that this package registers. Importing it does not import FlyDSL."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from narrowgemm.backend import Backend, GemmKernel, GemmProblem, Plan, View
+from narrowgemm_formats import FORMATS
+
+from .configs import ranked
+from .geometry import STRIDE_LIMIT, partial_pitch
+from .variants import CHUNK, MX_BLOCK, Config, Pair, is_mx
+
+_FLYDSL = "0.5.0"
+_GRID_LIMIT = 65535
+_ROW_LIMIT = 1 << 24  # the reduction has a workgroup for each row, and a grid is under 2^32 threads wide
+
+
+@cache
+def _flydsl_rejects() -> str | None:
+    try:
+        import flydsl
+    except ImportError as error:
+        return f"it needs flydsl {_FLYDSL}, which could not be imported ({error})"
+    return (
+        None if flydsl.__version__ == _FLYDSL else f"it needs flydsl {_FLYDSL}, and {flydsl.__version__} is installed"
+    )
+
+
+def _is_dense(view: View) -> bool:
+    return view.aligned and view.strides[1:] == (view.shape[2], 1) and view.strides[0] % CHUNK == 0
+
+
+def _row_bytes(view: View) -> int:
+    return view.strides[-2] * view.dtype.itemsize
+
+
+class PreshuffledGemm(GemmKernel[Config]):
+    """One pair of formats on one architecture, reading AITER's layouts for it."""
+
+    backend = "flydsl"
+    rank = 200
+
+    def __init__(self, target: str, name: str, a: str, w: str) -> None:
+        self.name, self.pair = f"flydsl.{target}.{name}", Pair(target, FORMATS[a], FORMATS[w])
+        self.activation_layouts = (self.pair.a_layout, "plain") if is_mx(self.pair.a) else ("plain",)
+        self.weight_layouts = (self.pair.w_layout,)
+
+    def rejects(self, problem: GemmProblem) -> str | None:
+        if problem.target != self.pair.target:
+            return f"it runs on {self.pair.target}"
+        if (problem.a.format, problem.w.format) != (self.pair.a, self.pair.w):
+            return f"it multiplies {self.pair.a} by {self.pair.w}"
+        step = MX_BLOCK if is_mx(self.pair.w) else CHUNK
+        if problem.k % step:
+            return f"K is {problem.k}, and it needs a multiple of {step}"
+        return self._memory_rejects(problem) or _flydsl_rejects()
+
+    def _memory_rejects(self, problem: GemmProblem) -> str | None:
+        a, w = problem.a, problem.w
+        assert a.scale
+        assert w.scale
+        if not a.data.rows_aligned or _row_bytes(a.data) < a.data.shape[2]:
+            return "it needs rows of a that are contiguous, apart, and start on 16-byte boundaries"
+        preshuffled = [w.data, *[w.scale] * is_mx(self.pair.w), *[a.scale] * (a.layout != "plain")]
+        if not all(map(_is_dense, preshuffled)):
+            return "it needs preshuffled data and scales to be contiguous, and to start on a 16-byte boundary"
+        columns = [view.strides[-1] * view.dtype.itemsize for view in (problem.bias, problem.out) if view]
+        if (
+            max(partial_pitch(problem.n), *map(_row_bytes, (a.data, a.scale, w.data, w.scale)), *columns)
+            >= STRIDE_LIMIT
+        ):
+            return f"it needs rows and strides of under {STRIDE_LIMIT >> 20} MiB"
+        if a.scale.strides[2] * a.scale.shape[2] >= 1 << 30:
+            return "it needs each row of a's scales to lie within 1 GiB"
+        if problem.batch > _GRID_LIMIT or problem.m >= _ROW_LIMIT:
+            return f"it takes at most {_GRID_LIMIT} matrices, of under {_ROW_LIMIT} rows"
+        return None
+
+    def configs(self, problem: GemmProblem) -> Sequence[Config]:
+        return ranked(self.pair, problem)
+
+    def accumulator(self, problem: GemmProblem, config: Config) -> str:
+        return "float32"
+
+    def plan(self, problem: GemmProblem, config: Config) -> Plan:
+        from .planning import plan
+
+        return plan(self.pair, problem, config)
+
+
+BACKEND = Backend(
+    (
+        PreshuffledGemm("gfx950", "a8w4", "mxfp8", "mxfp4"),
+        PreshuffledGemm("gfx950", "a4w4", "mxfp4", "mxfp4"),
+        PreshuffledGemm("gfx950", "a8w4_row", "fp8_row", "mxfp4"),
+        PreshuffledGemm("gfx1250", "a8w8", "fp8_row", "fp8_row"),
+        PreshuffledGemm("gfx1250", "a8w4", "mxfp8", "mxfp4"),
+        PreshuffledGemm("gfx1250", "a4w4", "mxfp4", "mxfp4"),
+        PreshuffledGemm("gfx1250", "a8w4_row", "fp8_row", "mxfp4"),
+    )
+)
