@@ -81,6 +81,26 @@ def _branch(d: Decoding, register: str | None, test: str | None) -> Step:
     return lambda waves: Jump(to, waves.scalars[span, waves.rows, 0].any(axis=0) == if_set)
 
 
+@family(r"s_get_?pc_[bi]64")
+def _get_position(d: Decoding) -> Step:
+    """Begins a long branch. The next instruction adds a label's distance, which `Decoding` counts from 0."""
+    write = words_writer(d.expect(1)[0], 2)
+    return lambda waves: write(waves, np.zeros((2, 1, 1), np.uint32), None)
+
+
+@family(r"s_(?:set|add)_?pc_[bi]64")
+def _long_branch(d: Decoding) -> Step:
+    read, labelled = raw(d.expect(1)[0], "b64"), set(d.labels.values())
+
+    def step(waves: Waves) -> Jump:
+        to, *others = set(read(waves)[:, 0].tolist())
+        if others or to not in labelled:
+            raise Unsupported("a computed branch is not modelled")
+        return Jump(to)
+
+    return step
+
+
 def _wait(limits: dict[str, int]) -> Step:
     queues = [(queue, outstanding) for counter, outstanding in limits.items() for queue in _COUNTERS[counter]]
 

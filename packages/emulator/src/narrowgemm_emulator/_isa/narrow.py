@@ -1,5 +1,7 @@
 """Conversions to and from fp8 (e4m3), bf8 (e5m2) and fp4 (e2m1), with and without a scale."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 
@@ -46,8 +48,6 @@ def _encode(waves: Waves, values: Array, narrow: str) -> Array:
         waves.forbid(np.isnan(values).any(axis=2), "unsettled", "converts a NaN to fp4; replace it first")
         values = np.clip(values, -largest, largest)
     elif waves.saturating.any():
-        infinite = np.isinf(values).any(axis=2) & waves.saturating
-        waves.forbid(infinite, "unsettled", f"converts an infinity to {narrow} with saturation on; clamp it first")
         values = np.where(waves.saturating[:, :, None], np.clip(values, -largest, largest), values)
     codes: Array = values.astype(np.float32).astype(NARROW[narrow]).view(np.uint8)
     return codes[:, :, ::2] | codes[:, :, 1::2] << 4 if narrow == "fp4" else codes
@@ -104,8 +104,12 @@ def _widening(destination: Operand, read: Reader, scale: Reader, narrow: str, wi
 def _widen(d: Decoding, scaled: str | None, pair: str | None, wide: str, narrow: str) -> Step:
     destination, source, *scale = d.expect(2 + bool(scaled))
     count, chosen = 2 if pair else 1, d.bits("op_sel")
-    if count == 1 and (wide != "f32" or not scaled) and any(chosen if not scaled else chosen[2:]):
-        raise Unsupported(f"this op_sel of {d.name} is not modelled")
+    if count == 1 and wide != "f32":  # the last bit of op_sel picks the destination's half
+        destination = replace(destination, half=destination.half or chosen[1 + bool(scaled)])
+    if count == 1 and not scaled:
+        if chosen[0] or (wide == "f32" and chosen[1]):
+            raise Unsupported(f"op_sel on the source of {d.name} is not modelled")
+        chosen = [0, 0]
     position = 0 if source.half is not None else chosen[0] + 2 * chosen[1] + d.number("byte_sel")
     whole, shift = part(raw(source), d, "src0_sel") if d.sdwa else raw(source), position * count * _width(narrow)
     read_scale = _exponent_scale(scale[0] if scaled else None)

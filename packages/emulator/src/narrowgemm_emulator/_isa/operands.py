@@ -20,6 +20,8 @@ Writer = Callable[[Waves, Array, Array | None], None]
 Builder = Callable[..., Step]
 _B = TypeVar("_B", bound=Builder)
 
+_DISTANCE = re.compile(r"\(?(\.LBB\w+)-\.Lpost_(?:get|add)pc\d+\)?(&4294967295|>>32)?")
+
 FAMILIES: list[tuple[re.Pattern[str], Builder]] = []
 
 
@@ -38,12 +40,15 @@ class Decoding:
 
     def __init__(self, text: str, target: Target, labels: Mapping[str, int]) -> None:
         self.text, self.target, self.labels = text, target, labels
-        opcode, self.operands, self.modifiers = split(text)
+        opcode, self.operands, self.modifiers = split(_DISTANCE.sub(self._position, text))
         self.name = re.sub(r"(_e32|_e64)?(_dpp|_sdwa)?$", "", opcode, count=1)
         self.dpp, self.sdwa = opcode.endswith("_dpp"), opcode.endswith("_sdwa")
         self.queue: Queue | None = None
         self.filled: Operand | None = None  # the first operand, where a load writes it
         self.reads_filled = False
+
+    def _position(self, distance: re.Match[str]) -> str:
+        return str(self.labels[distance[1]] >> (32 if distance[2] == ">>32" else 0))
 
     def expect(self, *counts: int) -> list[Operand]:
         if len(self.operands) not in counts:
@@ -108,7 +113,7 @@ def raw(operand: Operand, kind: str = "b32", half: int = 0) -> Reader:
     wide, index = numbers.bits_of(kind) == 64, operand.index
     if operand.file == "constant" or operand.text == "null":
         constant = np.full((1, 1), constant_bits(operand, kind), np.uint64 if wide else np.uint32)
-        shifted = constant >> 16 if half and not isinstance(operand.value, float) else constant
+        shifted = constant >> 16 if half and not (isinstance(operand.value, float) and numbers.is_float(kind)) else constant
         return lambda waves: shifted
     read = words(operand, 2 if wide else 1)
     if wide:

@@ -148,12 +148,9 @@ def _truncated_half(value: Array) -> Any:
     return half.view(np.uint16) - (np.abs(half) > np.abs(value))
 
 
-def _dot(kind: str) -> Function:
-    def apply(a: Array, b: Array, c: Array) -> Any:
-        values = BYTE_VALUES[kind][:, 0].astype(np.int64)
-        return c + sum(values[a >> shift & 0xFF] * values[b >> shift & 0xFF] for shift in range(0, 32, 8))
-
-    return apply
+def byte_dot(a_kind: str, b_kind: str) -> Function:
+    of_a, of_b = (BYTE_VALUES[kind][:, 0].astype(np.int64) for kind in (a_kind, b_kind))
+    return lambda a, b, c: c + sum(of_a[a >> shift & 0xFF] * of_b[b >> shift & 0xFF] for shift in range(0, 32, 8))
 
 
 _INTEGERS = "i16 u16 i32 u32 i64 u64"
@@ -258,8 +255,8 @@ _MIXED: list[tuple[str, str, Function]] = [
     ("frexp_exp_i32_f32", "i32 f32", lambda a: np.frexp(a)[1]),
     ("frexp_exp_i32_f64", "i32 f64", lambda a: np.frexp(a)[1]),
     ("frexp_exp_i16_f16", "i16 f16", lambda a: np.frexp(a)[1]),
-    ("dot4_i32_i8", "i32 b32 b32 i32", _dot("i8")),
-    ("dot4_u32_u8", "u32 b32 b32 u32", _dot("u8")),
+    ("dot4_i32_i8", "i32 b32 b32 i32", byte_dot("i8", "i8")),
+    ("dot4_u32_u8", "u32 b32 b32 u32", byte_dot("u8", "u8")),
 ]
 
 
@@ -310,7 +307,7 @@ def _table() -> Iterator[tuple[str, Operation]]:
             yield from expand(kind)
     for byte in range(4):
         yield f"cvt_f32_ubyte{byte}", Operation("f32", ("u32",), lambda a, shift=8 * byte: a >> shift & 0xFF)
-    yield "dot4c_i32_i8", Operation("i32", ("b32", "b32", "i32"), _dot("i8"), accumulates=True)
+    yield "dot4c_i32_i8", Operation("i32", ("b32", "b32", "i32"), byte_dot("i8", "i8"), accumulates=True)
 
 
 OPERATIONS = dict(_table())

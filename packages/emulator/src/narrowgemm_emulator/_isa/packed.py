@@ -31,6 +31,11 @@ def _element(d: Decoding, operand: Operand, kind: str, high: int, negated: int =
     return typed(replace(operand, index=operand.index + high, count=1), kind)
 
 
+def _refuse_split_constants(kind: str, read_in_both_halves: list[Operand]) -> None:
+    if kind == "bf16" and any(isinstance(operand.value, float) for operand in read_in_both_halves):
+        raise Unsupported("public sources disagree on which half of a pair an inline bfloat16 constant fills")
+
+
 @family(r"v_pk_(\w+_(?:[biuf]16|bf16|f32))")
 def _pairwise(d: Decoding, name: str) -> Step:
     if name not in OPERATIONS:
@@ -39,9 +44,11 @@ def _pairwise(d: Decoding, name: str) -> Step:
     destination, *sources = d.expect(1 + len(operation.sources) - operation.accumulates)
     sources += [destination] * operation.accumulates
     kind, function = operation.result, with_output_modifiers(d, operation.function, operation.result)
+    for_low, for_high = d.bits("op_sel"), d.bits("op_sel_hi", 1)
+    _refuse_split_constants(kind, [source for n, source in enumerate(sources) if for_low[n] != for_high[n]])
     halves = [
         [_element(d, *source) for source in zip(sources, operation.sources, chosen, negated, strict=False)]
-        for chosen, negated in ((d.bits("op_sel"), d.bits("neg_lo")), (d.bits("op_sel_hi", 1), d.bits("neg_hi")))
+        for chosen, negated in ((for_low, d.bits("neg_lo")), (for_high, d.bits("neg_hi")))
     ]
     narrow = numbers.bits_of(kind) == 16
     write = words_writer(destination, 1 if narrow else 2)
@@ -89,6 +96,7 @@ def _mixed_fma(d: Decoding, brain: str | None, half: str | None, result: str | N
 @family(r"v_dot2(c?)_f32_(f16|bf16)")
 def _dot_of_pairs(d: Decoding, accumulates: str, kind: str) -> Step:
     destination, a, b, c = [*d.expect(3), d.operands[0]] if accumulates else d.expect(4)
+    _refuse_split_constants(kind, [a, b])
     pairs = [(_element(d, a, kind, high), _element(d, b, kind, high)) for high in (0, 1)]
     addend, write = typed(c, "f32"), bits_writer(destination, "f32")
 

@@ -11,7 +11,7 @@ from .._machine.program import Step
 from .._machine.state import EXEC, Waves
 from . import numbers
 from .operands import Decoding, Reader, family, lane_mask, mask_writer, rounded
-from .operations import COMPARISONS, OPERATIONS, Function, Operation, ones, truth_table
+from .operations import COMPARISONS, OPERATIONS, Function, Operation, byte_dot, ones, truth_table
 from .selectors import Selectors
 from .syntax import Operand
 
@@ -63,6 +63,13 @@ def _arithmetic(d: Decoding, name: str) -> Step:
 def _truth_table(d: Decoding, count: str, kind: str) -> Step:
     operands = d.expect(1 + int(count)) + [Operand("0", "constant")] * (count == "2")
     return compute(d, Operation(kind, (kind,) * 3, truth_table(d.number("bitop3"))), operands)
+
+
+@family(r"v_dot4_i32_iu8")
+def _dot_of_bytes(d: Decoding) -> Step:
+    """neg_lo marks the signed operands."""
+    kinds = ["i8" if signed else "u8" for signed in d.bits("neg_lo")]
+    return compute(d, Operation("i32", ("b32", "b32", "i32"), byte_dot(*kinds[:2])), d.expect(4))
 
 
 @family(r"v_cndmask_(b16|b32)")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._assembly import Kernel
-from .._errors import Fault, Violation
+from .._errors import Fault, Unsupported, Violation
 from .._isa.decode import CATEGORIES, decode
 from .._records import Counts, Launch, Limits, Triple, Workgroups
 from .._targets import Target
@@ -76,6 +76,9 @@ def dispatch(request: Request, space: AddressSpace) -> Launch:
                 scheduler.run(batch)
         except Violation as violation:
             raise _fault(violation, request, groups, scheduler.position) from None
+        except Unsupported as refusal:
+            text, line, _ = kernel.statements[scheduler.position]
+            raise Unsupported(f"{kernel.name} cannot be emulated: {refusal}: {text}  (assembly line {line})") from None
         lds_read, lds_written = lds_read + batch.lds.bytes_read, lds_written + batch.lds.bytes_written
         conflicts.update(batch.bank_conflicts)
         del batch

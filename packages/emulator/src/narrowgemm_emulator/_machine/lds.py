@@ -55,7 +55,7 @@ class Lds:
         stamps = (self._clocks.issued[queue, waves] << _AGENT_BITS | self._clocks.agent(waves, queue)).astype(np.uint32)
         scatter(self.bytes, at, data)
         scatter(self._writes, at, stamps[:, None].repeat(size, axis=1))
-        lost = gather(self.bytes, at, size) != data
+        lost = _differing(gather(self.bytes, at, size), data)
         if lost.any():
             winners = gather(self._writes, at, size)
             if (lost := lost & (winners != stamps[:, None])).any():
@@ -103,7 +103,7 @@ class Lds:
         if queue != Queue.ASYNC_LOAD:  # these report in order, but may reach LDS in any
             unordered &= agents != self._clocks.agent(waves, queue)[:, None]
         if data is not None:
-            unordered = unordered & (gather(self.bytes, at, size) != data)
+            unordered = unordered & _differing(gather(self.bytes, at, size), data)
         if unordered.any():
             row = first(unordered)
             agent = np.broadcast_to(agents, unordered.shape)[row][unordered[row]][0]
@@ -145,6 +145,16 @@ class Lds:
             return _violation("not-waited", verb, wave, at % self.size, size, why)
         why = f"which wave {other}'s {operation} {their_verb}; that needs a wait in wave {other}, then a barrier"
         return _violation("lds-race", verb, wave, at % self.size, size, why)
+
+
+def _differing(old: Array, new: Array) -> Array:
+    """By byte. NaNs count as equal, since waves that reduce the same values may each keep another payload."""
+    differing: Array = old != new
+    for width in (2, 4):
+        if old.shape[1] % width == 0 and differing.any():
+            old_nan, new_nan = (np.isnan(np.ascontiguousarray(data).view(f"f{width}")) for data in (old, new))
+            differing &= ~(old_nan & new_nan).repeat(width, axis=1)
+    return differing
 
 
 def _violation(kind: Kind, verb: str, wave: int, address: int, size: int, why: str) -> Violation:
