@@ -97,12 +97,18 @@ def test_matmul_is_exact(target, dtype):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("side", [16, 32])
-@pytest.mark.parametrize("depth", [16, 32, 64, 128])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e5m2, torch.int8], ids=str)
+@pytest.mark.parametrize(
+    ("target", "dtype", "depth", "side"),
+    [
+        (target, dtype, depth, side)
+        for dtype in (torch.float32, torch.bfloat16, torch.float8_e5m2, torch.int8)
+        for depth in (16, 32, 64, 128)
+        for target, side in (("gfx950", 16), ("gfx950", 32), ("gfx1250", 16))
+        if target == "gfx950" or depth * dtype.itemsize >= 64
+    ],
+    ids=str,
+)
 def test_every_instruction_shape_is_exact(target, dtype, depth, side):
-    if target == "gfx1250" and (side == 32 or depth * dtype.itemsize < 64):
-        pytest.skip("gfx1250 has no such instruction")
     assert run_matmul(target, dtype, False, depth, matrix_instr_nonkdim=side)[0]
 
 

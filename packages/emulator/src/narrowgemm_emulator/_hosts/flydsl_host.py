@@ -43,7 +43,8 @@ class _HostCode:
         self._modules: list[str] = []
         self._kernels: list[tuple[str, str]] = []
         self._queue: list[_Queued | Exception] = []
-        sizes, tail = [c_int64] * 3, [c_int32, c_void_p, POINTER(c_void_p), c_void_p, c_int64]
+        sizes = [c_int64] * 3
+        tail: list[Any] = [c_int32, c_void_p, POINTER(c_void_p), c_void_p, c_int64]
         self._callbacks = {
             "mgpuModuleLoadJIT": CFUNCTYPE(c_void_p, c_char_p, c_int32)(self._load),
             "mgpuModuleGetFunction": CFUNCTYPE(c_void_p, c_void_p, c_char_p)(self._function),

@@ -84,4 +84,4 @@ def _tdm_descriptor(address: int, shape: list[int], strides: list[int], layout: 
     for fields, values in ((EXTENTS, shape), (TILES, tile), (STRIDES, strides[:-1])):
         for (position, width), value in zip(fields, reversed(values), strict=False):
             bits |= value % (1 << width) << position
-    return bits.to_bytes(80, "little")[: 48 if len(shape) <= 2 else 80]
+    return _integer(bits, 80)[: 48 if len(shape) <= 2 else 80]

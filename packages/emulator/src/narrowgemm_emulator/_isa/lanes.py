@@ -137,14 +137,14 @@ def _swizzled_lanes(pattern: str, lane: Array) -> Array:
     mode, *given = re.findall(r"\w+", pattern.removeprefix("swizzle"))
     if mode == "BITMASK_PERM":
         keep, force, flip = (int("".join("01"[c in letters] for c in given[0]), 2) for letters in ("pi", "1", "i"))
-        return (lane & (keep | 32) | force) ^ flip
+        return np.asarray((lane & (keep | 32) | force) ^ flip)
     n = [int(value) for value in given]
     if mode == "QUAD_PERM":
         return np.asarray(lane & ~3 | np.array(n)[lane & 3])
     if mode == "BROADCAST":
         return lane & -n[0] | n[1]
     if mode in ("SWAP", "REVERSE"):
-        return lane ^ n[0] - (mode == "REVERSE")
+        return np.asarray(lane ^ n[0] - (mode == "REVERSE"))
     raise Unsupported(f"the swizzle {pattern} is not modelled")
 
 

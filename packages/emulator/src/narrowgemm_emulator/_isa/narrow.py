@@ -45,7 +45,7 @@ def _encode(waves: Waves, values: Array, narrow: str) -> Array:
     """[wave, lane, element] to packed bytes, rounding to nearest even."""
     largest = float(ml_dtypes.finfo(NARROW[narrow]).max)
     if narrow == "fp4":
-        waves.forbid(np.isnan(values).any(axis=2), "unsettled", "converts a NaN to fp4; replace it first")
+        waves.forbid(np.isnan(values.max(axis=2)), "unsettled", "converts a NaN to fp4; replace it first")
         values = np.clip(values, -largest, largest)
     elif waves.saturating.any():
         values = np.where(waves.saturating[:, :, None], np.clip(values, -largest, largest), values)
@@ -126,6 +126,7 @@ def _widen_eight(d: Decoding, wide: str, narrow: str) -> Step:
     shift = 8 * (lane // 16) * (narrow == "fp4")
 
     def scale(waves: Waves) -> Array:
-        return E8M0[np.broadcast_to(read_scales(waves), waves.shape)[:, lane % 16] >> shift & 0xFF][:, :, None]
+        codes = np.broadcast_to(read_scales(waves), waves.shape)[:, lane % 16] >> shift & 0xFF
+        return np.asarray(E8M0[codes[:, :, None]])
 
     return _widening(destination, words(source, _width(narrow) // 4), scale, narrow, wide, 8)

@@ -113,7 +113,9 @@ def raw(operand: Operand, kind: str = "b32", half: int = 0) -> Reader:
     wide, index = numbers.bits_of(kind) == 64, operand.index
     if operand.file == "constant" or operand.text == "null":
         constant = np.full((1, 1), constant_bits(operand, kind), np.uint64 if wide else np.uint32)
-        shifted = constant >> 16 if half and not (isinstance(operand.value, float) and numbers.is_float(kind)) else constant
+        shifted = (
+            constant >> 16 if half and not (isinstance(operand.value, float) and numbers.is_float(kind)) else constant
+        )
         return lambda waves: shifted
     read = words(operand, 2 if wide else 1)
     if wide:

@@ -37,7 +37,7 @@ def field(value: Array, offset: Array, width: Array) -> Array:
     """Sign-extended if `value` is signed."""
     size = value.itemsize * 8
     spare = (size - np.clip(width.astype(np.int64), 1, size)).astype(value.dtype)
-    return np.where(width == 0, value.dtype.type(0), right(value, offset) << spare >> spare)
+    return np.asarray((right(value, offset) << spare >> spare) * (width != 0))
 
 
 def _bits(value: Array) -> Array:
@@ -50,7 +50,7 @@ def ones(value: Array) -> Any:
 
 
 def reversed_bits(value: Array) -> Array:
-    return np.packbits(_bits(value), axis=-1, bitorder="big")[..., ::-1].copy().view(value.dtype)[..., 0]
+    return np.asarray(np.packbits(_bits(value)[..., ::-1], axis=-1, bitorder="little").view(value.dtype)[..., 0])
 
 
 def trailing_zeros(value: Array) -> Array:
@@ -112,6 +112,10 @@ def _minimum(a: Array, b: Array) -> Array:
 def _median(a: Array, b: Array, c: Array) -> Array:
     middle = larger(smaller(a, b), smaller(larger(a, b), c))
     return np.where((a != a) | (b != b) | (c != c), smaller(smaller(a, b), c), middle)
+
+
+def _saturated_sum(a: Array, b: Array) -> Any:
+    return np.clip(a.astype(np.int64) + b, np.iinfo(a.dtype).min, np.iinfo(a.dtype).max)
 
 
 def _chained(outer: Function, inner: Function) -> Function:
@@ -191,8 +195,8 @@ _UNIFORM: list[tuple[str, str, int, Function]] = [
     ("sad", "u32", 3, lambda a, b, c: np.maximum(a, b) - np.minimum(a, b) + c),
     ("lshl_add", "u32", 3, lambda a, b, c: left(a, b) + c),
     ("add_lshl", "u32", 3, lambda a, b, c: left(a + b, c)),
-    ("add_max", _INTEGERS, 3, _chained(larger, np.add)),
-    ("add_min", _INTEGERS, 3, _chained(smaller, np.add)),
+    ("add_max", "i16 u16 i32 u32", 3, _chained(larger, _saturated_sum)),
+    ("add_min", "i16 u16 i32 u32", 3, _chained(smaller, _saturated_sum)),
     ("bfe", "i32 u32", 3, lambda a, b, c: field(a, b, c & 31)),
     ("max max_num", f"{_INTEGERS} {_FLOATS}", 2, larger),
     ("min min_num", f"{_INTEGERS} {_FLOATS}", 2, smaller),
@@ -248,6 +252,8 @@ _MIXED: list[tuple[str, str, Function]] = [
     ("cvt_pkrtz_f16_f32 cvt_pk_rtz_f16_f32", "b32 f32 f32", _packed(_truncated_half)),
     ("cvt_pk_u16_u32", "b32 u32 u32", _packed(lambda a: np.minimum(a, 0xFFFF))),
     ("cvt_pk_i16_i32", "b32 i32 i32", _packed(lambda a: np.clip(a, -0x8000, 0x7FFF))),
+    ("cvt_pk_i16_f32", "b32 f32 f32", _packed(lambda a: to_integer(a, "i16"))),
+    ("cvt_pk_u16_f32", "b32 f32 f32", _packed(lambda a: to_integer(a, "u16"))),
     ("cvt_hi_f32_f16", "f32 b32", lambda a: (a >> 16).astype(np.uint16).view(np.float16)),
     ("cvt_off_f32_i4", "f32 i32", lambda a: (a << 28 >> 28) / 16),
     ("cvt_flr_i32_f32 cvt_floor_i32_f32", "i32 f32", lambda a: to_integer(np.floor(a), "i32")),

@@ -38,7 +38,7 @@ class _Shape(NamedTuple):
     pads: int
     pad_interval: int
     pad_amount: int
-    tile: list[int]
+    tile: tuple[int, ...]
 
 
 _SHAPE_FIELDS = (_GATHERS, _WIDE_INDICES, _ELEMENT_LOG2, _PADS, _PAD_INTERVAL, _PAD_AMOUNT, *TILES)
@@ -117,7 +117,7 @@ def _tensor_copy(d: Decoding, direction: str) -> Step:
                 raise Unsupported(f"a tensor transfer with {name} is not modelled")
         shapes = np.stack([_field(descriptors, *field) for field in _SHAPE_FIELDS], axis=1)
         for row in sorted(set(map(tuple, shapes.tolist()))):
-            shape, alike = _Shape(*row[:6], list(row[6:])), (shapes == row).all(axis=1)
+            shape, alike = _Shape._make([*row[: -len(TILES)], row[-len(TILES) :]]), (shapes == row).all(axis=1)
             if shape.tile[0]:
                 _transfer(waves.batch, ids[alike], descriptors[:, alike], shape, direction == "load_to")
         signals = _field(descriptors, *_SIGNALS) == 1

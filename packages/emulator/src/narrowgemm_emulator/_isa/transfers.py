@@ -132,10 +132,12 @@ def transposer(
 
     def transpose(waves: Waves, data: Array) -> Array:
         if waves.active is not None:
-            waves.forbid(~waves.active.all(axis=1, keepdims=True), "unsettled", "transposes with inactive lanes")
+            waves.forbid(
+                np.asarray(~waves.active.all(axis=1, keepdims=True)), "unsettled", "transposes with inactive lanes"
+            )
         if bits == 4:
             nibbles = np.stack([data & 15, data >> 4], axis=3).reshape(len(data), -1).take(chosen, axis=1)
             return np.asarray(nibbles[:, :, ::2] | nibbles[:, :, 1::2] << 4)
-        return data.view(f"u{bits // 8}").reshape(len(data), -1).take(chosen, axis=1).view(np.uint8)
+        return np.asarray(data.view(f"u{bits // 8}").reshape(len(data), -1).take(chosen, axis=1).view(np.uint8))
 
     return transpose

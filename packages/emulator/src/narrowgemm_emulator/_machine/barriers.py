@@ -115,7 +115,7 @@ class LdsBarriers:
             if at not in states:
                 states[at] = int.from_bytes(self._lds.bytes[at : at + 8].tobytes(), "little")
             state, cell = states[at], self.cells[at]
-            if state >> 48 or at % 8:
+            if state >> 48 or addresses[row] % 8:
                 raise Violation("barrier", f"arrives at LDS byte {addresses[row]}, where no barrier was set up", wave)
             before.append(state)
             if (wave, at) != previous:

@@ -124,7 +124,7 @@ class Lds:
                 unordered = gather(visits.tickets[other], at[rows], size) > known[waves[rows], other][:, None]
                 if unordered.any():
                     row = rows[first(unordered)]
-                    raise self._race(verb, waves[row], at[row], size, other * QUEUES + their_queue, their_verb)
+                    raise self._race(verb, waves[row], at[row], size, int(other) * QUEUES + their_queue, their_verb)
 
     def _visit(self, verb: str, waves: Array, at: Array, size: int, queue: Queue) -> None:
         per_group = self._clocks.waves_per_group

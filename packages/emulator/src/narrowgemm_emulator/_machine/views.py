@@ -37,7 +37,7 @@ class View:
 
     @cached_property
     def memory(self) -> Array:
-        return np.frombuffer((ctypes.c_uint8 * self.size).from_address(self.start) if self.size else b"", np.uint8)
+        return np.frombuffer(memoryview((ctypes.c_uint8 * self.size).from_address(self.start)), np.uint8)
 
     def overlaps(self, other: "View") -> bool:
         return max(self.start, other.start) < min(self.start + self.size, other.start + other.size)
