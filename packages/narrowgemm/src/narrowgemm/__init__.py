@@ -2,10 +2,26 @@
 
 from narrowgemm_formats import Format
 
+from . import nn
 from ._api import dequantize, gemm, quantize
 from ._explain import Explanation, explain
 from ._prepare import prepare
 from ._qtensor import QTensor
+from ._shard import shard
 from .backend.settings import use
+from .nn._model import quantize_model
 
-__all__ = ["Explanation", "Format", "QTensor", "dequantize", "explain", "gemm", "prepare", "quantize", "use"]
+__all__ = [
+    "Explanation",
+    "Format",
+    "QTensor",
+    "dequantize",
+    "explain",
+    "gemm",
+    "nn",
+    "prepare",
+    "quantize",
+    "quantize_model",
+    "shard",
+    "use",
+]

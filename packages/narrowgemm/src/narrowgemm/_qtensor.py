@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils import _pytree as pytree
@@ -82,6 +82,12 @@ class QTensor:
             return self
         parts = find_layout(self.layout).unpack(as_bytes(self.data), as_bytes(self.scale), self.format, self.shape)
         return typed(parts[0].contiguous(), parts[1].contiguous(), self.format, "plain", self.shape)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        """Having this also keeps torch's fused transformer layers from reading a quantized layer's weight."""
+        name = getattr(function, "__name__", function)
+        raise TypeError(f"torch's {name} was given a QTensor; use narrowgemm's gemm, or dequantize it first")
 
     def __repr__(self) -> str:
         return f"QTensor({self.format.name}, shape={list(self.shape)}, layout={self.layout!r}, device='{self.device}')"

@@ -1,0 +1,72 @@
+"""Checking every element that a model's quantized layers give while it runs."""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+import torch
+
+import narrowgemm as ng
+from narrowgemm.backend import GemmKernel, journal
+from narrowgemm.testing import check_gemm, check_quantized
+from narrowgemm_reference import ACCUMULATORS, MismatchError
+
+_ROWS_AT_ONCE = 4096
+
+
+def quantized_input(layer, x):
+    return x if layer.activations is None else ng.quantize(x, layer.activations, scale=layer.input_scale)
+
+
+def check_on_cpu(layer, x, y):
+    """Against the numpy reference: the activations' bytes, then each output's share of its bound."""
+    a = quantized_input(layer, x)
+    if layer.activations is not None:
+        check_quantized(a, x, scale=layer.input_scale)
+    return check_gemm(y, a, layer.weight, bias=layer.bias)
+
+
+def check_on_device(layer, x, y):
+    """The same bound in torch's float64, for layers too large for numpy. It trusts the quantizer."""
+    a, y = quantized_input(layer, x.flatten(0, -2)), y.flatten(0, -2)
+    constant = ACCUMULATORS[ng.explain(a, layer.weight, bias=layer.bias, out_dtype=y.dtype).accumulator]
+    a = a if layer.activations is None else ng.dequantize(a, torch.float64)
+    w, info, worst = ng.dequantize(layer.weight, torch.float64).T, torch.finfo(y.dtype), 0.0
+    for rows, actual in zip(a.split(_ROWS_AT_ONCE), y.split(_ROWS_AT_ONCE), strict=True):
+        exact = rows.double() @ w + (0 if layer.bias is None else layer.bias.double())
+        error = constant * (rows.double().abs() @ w.abs()) + 2.0**-24 * exact.abs()
+        share = (actual - exact).abs() / (error + info.eps / 2 * (exact.abs() + error) + info.tiny * info.eps)
+        if not (share <= 1).all():
+            raise MismatchError(f"{int((~(share <= 1)).sum())} elements of {layer} are out of bounds")
+        worst = max(worst, float(share.max()))
+    return worst
+
+
+@dataclass
+class Findings:
+    kernels: list[str] = field(default_factory=list)
+    shares: list[float] = field(default_factory=list)
+
+    def __str__(self):
+        kernels = ", ".join(sorted(set(self.kernels)))
+        return f"{len(self.shares)} layer calls on {kernels}, worst error/bound {max(self.shares):.2f}"
+
+
+@contextmanager
+def checking(model, check=check_on_cpu):
+    """Inside it, each call of a quantized layer is checked. Yields the GEMM kernels that ran, and the errors."""
+    findings = Findings()
+    with ExitStack() as hooks, journal() as ran:
+        for layer in model.modules():
+            if isinstance(layer, ng.nn.Linear):
+                hook = layer.register_forward_hook(lambda layer, x, y: findings.shares.append(check(layer, x[0], y)))
+                hooks.enter_context(hook)
+        yield findings
+    findings.kernels = [choice.kernel.name for choice in ran if isinstance(choice.kernel, GemmKernel)]
+
+
+def relative_error(actual, expected):
+    return float((actual.cpu().double() - expected.cpu().double()).norm() / expected.double().norm())
+
+
+def stored_bytes(model):
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))

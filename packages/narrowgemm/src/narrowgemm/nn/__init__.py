@@ -1,0 +1,7 @@
+"""Quantized layers for PyTorch models. See docs/models.md."""
+
+from ._linear import Linear
+from ._parallel import ColumnParallelLinear, RowParallelLinear
+from ._scheme import Scheme
+
+__all__ = ["ColumnParallelLinear", "Linear", "RowParallelLinear", "Scheme"]

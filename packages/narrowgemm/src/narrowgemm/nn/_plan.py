@@ -1,0 +1,88 @@
+"""Plans: glob patterns on layer names, each with a scheme. The first match wins."""
+
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from narrowgemm_formats import Format
+
+from .._dtypes import FLOATS, either
+from .._gemm_checks import INT8_K_LIMIT
+from ._scheme import Scheme, as_scheme
+
+Plan = Mapping[str, Scheme | Sequence[Format | str | None] | Mapping[str, Any] | None]
+
+_MOST_LISTED = 12
+
+
+def refuse(what: str, faults: Sequence[str]) -> None:
+    """Raise one error for all of `faults`, if there are any."""
+    if faults:
+        more = [f"and {len(faults) - _MOST_LISTED} more"] * (len(faults) > _MOST_LISTED)
+        raise ValueError("\n  ".join([f"{what}:", *faults[:_MOST_LISTED], *more]))
+
+
+def read_plan(plan: Plan) -> dict[str, Scheme | None]:
+    if not isinstance(plan, Mapping):
+        raise TypeError(f"plan is a {type(plan).__name__}; use a mapping such as {{'*': ('fp8_row', 'mxfp4')}}")
+    if not plan:
+        raise ValueError("plan is empty; use a mapping such as {'*': ('fp8_row', 'mxfp4')}")
+    schemes = {}
+    for pattern, entry in plan.items():
+        if not isinstance(pattern, str):
+            raise TypeError(f"plan has the key {pattern!r}; use glob patterns on module names")
+        try:
+            schemes[pattern] = None if entry is None else as_scheme(entry)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"plan entry {pattern!r}: {error}") from None
+    return schemes
+
+
+def _unmatched(pattern: str, layers: Collection[str], others: Mapping[str, str]) -> str:
+    fault = f"pattern {pattern!r} matches no linear layer"
+    if any(fnmatchcase(name, f"*{pattern}*") for name in layers):
+        wider = next(
+            w for w in (f"*{pattern}", f"{pattern}*", f"*{pattern}*") if any(fnmatchcase(n, w) for n in layers)
+        )
+        return f"{fault}; a pattern must match the whole name, as {wider!r} does"
+    other = next((name for name in others if fnmatchcase(name, pattern)), None)
+    if other is not None:
+        return f"{fault}; it matches {other!r}, which is {others[other]}"
+    nearest = get_close_matches(pattern, layers, 1, cutoff=0)
+    return f"{fault}; the nearest name is {nearest[0]!r}" if nearest else f"{fault}; there are none"
+
+
+def match_plan(
+    schemes: Mapping[str, Scheme | None], layers: Collection[str], others: Mapping[str, str]
+) -> tuple[dict[str, Scheme | None], list[str]]:
+    """Each layer's scheme, and a fault for each pattern that matches nothing.
+
+    `others` describes the names that are not linear layers, for those messages.
+    """
+    chosen: dict[str, Scheme | None] = {}
+    faults = []
+    for pattern, scheme in schemes.items():
+        matched = [name for name in layers if fnmatchcase(name, pattern)]
+        if not matched:
+            faults.append(_unmatched(pattern, layers, others))
+        elif pattern != "*" and all(name in chosen for name in matched):
+            warnings.warn(f"pattern {pattern!r} has no effect: earlier ones match all of its layers", stacklevel=4)
+        chosen = dict.fromkeys(matched, scheme) | chosen
+    return {name: chosen.get(name) for name in layers}, faults
+
+
+def shape_fault(scheme: Scheme, shape: Sequence[int], dtype: torch.dtype | str) -> str | None:
+    """Why a weight of this shape and type cannot follow `scheme`, if so."""
+    formats = [Format.of(format) for format in (scheme.activations, scheme.weights) if format is not None]
+    if dtype not in FLOATS:
+        return f"its weight is {dtype}; use {either(FLOATS)}"
+    for format in formats:
+        if shape[-1] % format.per_byte:
+            return f"its K is {shape[-1]}, and {format} needs an even K"
+    if [format.element for format in formats] == ["int8", "int8"] and shape[-1] >= INT8_K_LIMIT:
+        return f"its K is {shape[-1]}, and int8 pairs need K below {INT8_K_LIMIT}"
+    return None

@@ -1,0 +1,103 @@
+"""How one layer is quantized, and the form in which that is stored beside its weight."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, Literal
+
+import torch
+
+from narrowgemm_formats import Format
+
+SCHEME_KEY = "narrowgemm_scheme"
+CALIBRATED: Literal["calibrated"] = "calibrated"
+
+_FLOAT32 = torch.finfo(torch.float32)
+_STORED_FIELDS = ("activations", "weights", "activation_rounding", "fast_accum", "batch_invariant")
+
+
+def _format(name: str, value: Format | str) -> Format:
+    try:
+        return Format.of(value)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def check_input_scale(value: object, activations: Format | None) -> None:
+    if activations is None or not activations.per_tensor or activations.scale != "float32":
+        raise ValueError(
+            f"input_scale is one static scale, but activations is {activations}; "
+            "use fp8_tensor, bf8_tensor or int8_tensor"
+        )
+    if value != CALIBRATED and not (type(value) in (int, float) and _FLOAT32.tiny <= value <= _FLOAT32.max):  # type: ignore[operator]
+        raise ValueError(f"input_scale is {value!r}; use a positive, normal float32")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """An entry of a plan. Activations of None stay unquantized.
+
+    `input_scale` makes the activations' scale static: a number, or "calibrated" to have `quantize_model` measure
+    it. The roundings are MX scale rules, as in `quantize`; the last two fields are passed to `gemm`.
+    """
+
+    activations: Format | str | None
+    weights: Format | str
+    _: KW_ONLY
+    input_scale: float | Literal["calibrated"] | None = None
+    activation_rounding: str | None = None
+    weight_rounding: str | None = None
+    fast_accum: bool = False
+    batch_invariant: bool = False
+
+    def __post_init__(self) -> None:
+        activations = None if self.activations is None else _format("activations", self.activations)
+        weights = _format("weights", self.weights)
+        object.__setattr__(self, "activations", activations)
+        object.__setattr__(self, "weights", weights)
+        weights.scale_rule(self.weight_rounding)
+        if activations is not None:
+            activations.scale_rule(self.activation_rounding)
+        elif self.activation_rounding is not None:
+            raise ValueError(f"activation_rounding is {self.activation_rounding!r}, but activations is None")
+        if self.input_scale is not None:
+            check_input_scale(self.input_scale, activations)
+        for name in ("fast_accum", "batch_invariant"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} is {getattr(self, name)!r}; use True or False")
+        if self.batch_invariant and activations and activations.block[0] != 1 and self.input_scale is None:
+            raise ValueError(
+                f"batch_invariant is set, but a dynamic {activations} scale depends on other rows; "
+                "use a scale per row or per group, or a static input_scale"
+            )
+
+
+def as_scheme(entry: object) -> Scheme:
+    """From a pair, or a mapping of the fields."""
+    if isinstance(entry, Scheme):
+        return entry
+    if isinstance(entry, tuple | list) and len(entry) == 2:
+        return Scheme(*entry)
+    if not isinstance(entry, Mapping):
+        raise TypeError(f"the entry is {entry!r}; use None, an (activations, weights) pair or a Scheme")
+    known = [field.name for field in fields(Scheme)]
+    for name in entry:
+        if name not in known:
+            raise ValueError(f"{name!r} is not a field of a scheme; use {', '.join(known)}")
+    if not {"activations", "weights"} <= entry.keys():
+        raise ValueError("a scheme needs both activations and weights; activations of None stay unquantized")
+    return Scheme(**entry)
+
+
+def stored_scheme(scheme: Scheme) -> torch.Tensor:
+    """JSON in a uint8 tensor, which every way of saving a state dict keeps. A static scale is stored beside it."""
+    record = {name: getattr(scheme, name) for name in _STORED_FIELDS if getattr(scheme, name)}
+    record = {"activations": None} | record | ({} if scheme.input_scale is None else {"input_scale": CALIBRATED})
+    return torch.tensor(list(json.dumps(record, default=str).encode()), dtype=torch.uint8, device="cpu")
+
+
+def read_scheme(stored: Any) -> Scheme:
+    try:
+        return as_scheme(json.loads(bytes(stored.tolist())))
+    except (TypeError, ValueError, AttributeError) as error:
+        raise ValueError(f"{SCHEME_KEY} is damaged, or is from a newer narrowgemm: {error}") from None
