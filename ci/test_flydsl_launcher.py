@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from counts.flydsl_report import KERNELS, problem_for
 
 import narrowgemm as ng
 from harness import gemm_problem, guarded, guarded_operand, random_operand
@@ -18,16 +19,9 @@ from narrowgemm_emulator import Fault, emulate
 from narrowgemm_flydsl import kernels, launcher
 from narrowgemm_flydsl.configs import shipped
 from narrowgemm_flydsl.parts.work import Work
-from narrowgemm_flydsl.records import BACKEND
 from narrowgemm_formats import LAYOUTS
 
-KERNELS = {kernel.name: kernel for kernel in BACKEND.kernels}
 each_kernel = pytest.mark.parametrize("kernel", KERNELS.values(), ids=list(KERNELS))
-
-
-def problem_for(kernel, m, n, k, **options):
-    pair = kernel.pair
-    return gemm_problem(pair.target, pair.a, pair.w, m, n, k, a_layout=pair.a_layout, w_layout=pair.w_layout, **options)
 
 
 def python(program, **environment):

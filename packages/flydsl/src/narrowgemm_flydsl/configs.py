@@ -1,19 +1,16 @@
 """The shipped configs, and their order for a problem."""
 
-import csv
 from dataclasses import replace
-from functools import cache
-from importlib.resources import files
 
 from narrowgemm.backend import GemmProblem
 
 from .cost import microseconds
 from .geometry import output_tiles, split_of
+from .gfx1250 import table
 from .variants import Config, Pair, is_mx
 
 _SPLITS = (1, 2, 4, 8, 16)
 _INVARIANT_K = 256
-TABLE = files(__package__) / "gfx1250" / "a8w8.csv"
 
 _GFX950 = (
     Config(32, 64, 256, 1, 2, 4),
@@ -30,8 +27,9 @@ _GFX1250_W4 = (
     Config(64, 64, 512, 2, 2, 4),
     Config(128, 128, 256, 2, 2, 4),
     Config(128, 256, 256, 2, 2, 4),
-    Config(256, 256, 256, 2, 2, 3),
 )
+_GFX1250_A8W4 = (*_GFX1250_W4, Config(256, 256, 256, 2, 2, 3))
+_GFX1250_A4W4 = (*_GFX1250_W4, Config(256, 256, 256, 2, 2, 4))
 _GFX1250_W8 = (
     Config(16, 64, 512, 1, 4, 4),
     Config(32, 32, 512, 2, 2, 4),
@@ -52,7 +50,7 @@ def shipped(pair: Pair) -> list[Config]:
     if pair.target == "gfx950":
         return list(_GFX950_A4 if pair.a.per_byte == 2 else _GFX950_A8)
     if is_mx(pair.w):
-        return list(_GFX1250_W4)
+        return list(_GFX1250_A4W4 if pair.a.per_byte == 2 else _GFX1250_A8W4)
     # The model cannot tell the two paths apart. Tall tiles take TDM first, which frees a register for each fragment.
     twins = [(config, replace(config, row_scales="tdm")) for config in _GFX1250_W8]
     return [config for both in twins for config in (reversed(both) if both[0].m >= 128 else both)]
@@ -76,14 +74,9 @@ def modelled(pair: Pair, problem: GemmProblem) -> list[Config]:
     return sorted(_legal(pair, problem), key=lambda config: microseconds(pair, problem, config))
 
 
-@cache
-def _table() -> dict[tuple[int, int, int], str]:
-    rows = csv.DictReader(TABLE.read_text().splitlines())
-    return {(int(row["m"]), int(row["n"]), int(row["k"])): row["config"] for row in rows}
-
-
 def ranked(pair: Pair, problem: GemmProblem) -> list[Config]:
     """As `modelled`, after the table's row for this shape if it has one and that config is legal."""
     has_table = pair.target == "gfx1250" and not is_mx(pair.w) and problem.batch == 1
-    row = _table().get((problem.m, problem.n, problem.k)) if has_table else None
-    return sorted(modelled(pair, problem), key=lambda config: str(config) != row)
+    row = table.read().get((problem.m, problem.n, problem.k)) if has_table else None
+    configs = modelled(pair, problem)
+    return sorted(configs, key=lambda config: str(config) != row.config) if row else configs

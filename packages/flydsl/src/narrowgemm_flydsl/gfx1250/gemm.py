@@ -23,8 +23,8 @@ from . import tdm, wmma
 from .ring import Ring, slot_bytes
 from .wmma import Reader, Strip
 
-# The compiler then tracks register hazards itself. Otherwise each LDS read would wait for the WMMAs before it.
-HINTS: dict[str, object] = {"llvm_options": {"amdgpu-expert-scheduling-mode": True}}
+# In expert mode the compiler places the waits for register hazards, in place of the hardware's broader ones.
+HINTS = {"llvm_options": {"amdgpu-expert-scheduling-mode": True}}
 _OPERAND_REGISTERS = 256
 _WORKGROUP_BARRIER = -1
 _CACHE_LINE = 128
@@ -179,8 +179,8 @@ def gemm(work: Work) -> None:
     row_scales = []
     if config.row_scales == "tdm":
         _request_row_scales(work, row_scale_address)
-    elif not is_mx(variant.a):
-        row_scales = [work.a_scale.entry(row, fx.Float32) for row in work.rows()]
+    else:
+        row_scales = work.row_scales()
     ring.fill()
     keep_order()
     epilogue.write_tables()

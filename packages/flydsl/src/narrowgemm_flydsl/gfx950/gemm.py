@@ -1,12 +1,11 @@
 """The gfx950 kernel.
 
-Waves lie side by side along N. Each streams its own weights and scales into a ring of registers, and all share a ring
-of activations in LDS. The loop is unrolled over the ring, so no register moves and every LDS address is a constant.
+Waves lie side by side along N. Each streams its own weights into a ring of registers, and all share a ring of
+activations and scales in LDS. The loop is unrolled over the rings, so no register moves and no LDS address changes.
 The last tile of K is taken first, so that only the prologue has masks.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import flydsl.expr as fx
@@ -18,40 +17,39 @@ from ..parts.epilogue import Epilogue, as_mx_scale, column_table_bytes
 from ..parts.matrix import ELEMENT_CODES, Fragment
 from ..parts.tracing import Value, keep_order, loop, share
 from ..parts.work import Work
-from ..variants import FRAGMENT, SLICE, Variant, is_mx
-from . import loads
-from .loads import Position
+from ..variants import FRAGMENT, SLICE, Variant
+from .loads import Activations, Position, Scales, ScaleWords, Weights, slot_bytes
 
 # Sums then live in the accumulation registers, and leave all 256 ordinary ones to the operands.
-HINTS: dict[str, object] = {"llvm_options": {"amdgpu-mfma-vgpr-form": False}}
+HINTS = {"llvm_options": {"amdgpu-mfma-vgpr-form": False}}
 _READ_AHEAD = 2  # fragments of A between an LDS read and its use
 
 
 def _ring_bytes(variant: Variant) -> int:
-    config = variant.config
-    return config.buffers * config.m * config.k // variant.a.per_byte
+    return variant.config.buffers * slot_bytes(variant)
 
 
 def lds_bytes(variant: Variant) -> int:
     return _ring_bytes(variant) + column_table_bytes(variant)
 
 
-class _Registers(NamedTuple):
-    """What a wave loads for itself from one tile of K."""
-
-    a_scales: list[Value]
-    w_scales: list[Value]
-    w: list[Value]
-
-
 class _State(NamedTuple):
+    """`weights` has the tiles that have been asked for. `a` and `scales` have been read from the first of them."""
+
     sums: list[list[Value]]
-    tiles: list[_Registers]
+    weights: list[list[Value]]
     a: list[Value]
+    scales: ScaleWords
 
 
 def _scaled(data: Value, scales: Sequence[Value], k_slice: int, fragment: int) -> Fragment:
     return Fragment(data, scales[fragment // 2], 2 * k_slice + fragment % 2)
+
+
+def _as_scale_words(row_scales: Sequence[Value]) -> list[Value]:
+    """The exponents of float scales, four fragments to a register."""
+    shifted = [as_mx_scale(scale) << 8 * (i % 4) for i, scale in enumerate(row_scales)]
+    return [sum(shifted[first : first + 4]) for first in range(0, len(shifted), 4)]
 
 
 def _mfma(variant: Variant, w: Fragment, a: Fragment, sums: Value) -> Value:
@@ -61,34 +59,22 @@ def _mfma(variant: Variant, w: Fragment, a: Fragment, sums: Value) -> Value:
 
 
 class _MainLoop:
-    def __init__(self, work: Work, row_scales: Sequence[Value]) -> None:
+    def __init__(self, work: Work) -> None:
         self.work, self.variant, self.config = work, work.variant, work.variant.config
         self.down, self.across = self.config.m // FRAGMENT, self.config.wave_n // FRAGMENT
         self.steps = [(k_slice, i) for k_slice in range(self.config.k // SLICE) for i in range(self.down)]
-        self.a, self.w = loads.Activations(work), loads.weights(work)
-        self.a_scales = loads.scales(work, work.a_scale, work.wave_row, 0 if row_scales else self.config.m)
-        self.w_scales = loads.scales(work, work.w_scale, work.wave_column, self.config.wave_n)
-        self.row_scales = row_scales
+        self.a, self.w, self.scales = Activations(work), Weights(work), Scales(work)
+        self.exponents: list[Value] = []
 
     def position(self, turn: Value) -> Position:
         """The tile to take after `turn` others, for a turn after the first."""
         wanted = turn < self.work.tiles
         return Position(wanted.select(self.work.first_tile + turn - 1, 0), wanted)
 
-    def fetch(self, position: Position, slot: int) -> tuple[_Registers, list[Callable[[], None]]]:
-        """The instructions that fetch a tile, in order of need as they complete in order, and what they will fill."""
-        registers = _Registers([], [], [])
-
-        def into(values: list[Value], sources: Sequence[Callable[[], Value]]) -> list[Callable[[], None]]:
-            return [partial(lambda load: values.append(load()), source) for source in sources]
-
-        return registers, [
-            *self.a.copies(position, slot),
-            rocdl.asyncmark,
-            *into(registers.a_scales, self.a_scales.loads(position)),
-            *into(registers.w_scales, self.w_scales.loads(position)),
-            *into(registers.w, self.w.loads(position, count=4)),
-        ]
+    def fetch(self, position: Position, slot: int, weights: list[Value]) -> list[Callable[[], None]]:
+        """The instructions that fetch a tile. They complete in order, so they are in order of need."""
+        copies = [*self.scales.copies(position, slot), *self.a.copies(position, slot)]
+        return [*copies, rocdl.asyncmark, *self.w.loads(position, weights)]
 
     def wait_for_next_tile(self) -> None:
         """Past the barrier every wave has also read the last of the current tile, whose slot is then free."""
@@ -96,47 +82,47 @@ class _MainLoop:
         fx.barrier()
 
     def start(self, epilogue: Epilogue) -> _State:
+        row_scales = self.work.row_scales()
         last = self.work.first_tile + self.work.tiles - 1
-        tiles = []
-        for turn in range(self.config.buffers - 1):
-            registers, instructions = self.fetch(self.position(turn) if turn else Position(last, last=True), turn)
-            for instruction in instructions:
+        weights: list[list[Value]] = [[] for _ in range(self.config.buffers - 1)]
+        for turn, tile in enumerate(weights):
+            for instruction in self.fetch(self.position(turn) if turn else Position(last, last=True), turn, tile):
                 instruction()
             keep_order()
-            tiles.append(registers)
         epilogue.write_tables()
-        inside = loads.scales_inside_k(self.work, last)
-        for words in (tiles[0].a_scales, tiles[0].w_scales):
-            words[:] = [word & inside for word in words]
+        self.exponents = _as_scale_words(row_scales)
         self.wait_for_next_tile()
+        scales = self.scales.inside_k(self.scales.read(0), last)
         zeros = [[fx.Vector.filled(4, 0.0, fx.Float32)] * self.across] * self.down
-        return _State(zeros, tiles, [self.a.read(0, *step) for step in self.steps[:_READ_AHEAD]])
+        return _State(zeros, weights, [self.a.read(0, *step) for step in self.steps[:_READ_AHEAD]], scales)
 
-    def rows(self, data: Value, tile: _Registers, k_slice: int, fragment: int) -> Fragment:
-        if self.row_scales:
-            return Fragment(data, as_mx_scale(self.row_scales[fragment]))
-        return _scaled(data, tile.a_scales, k_slice, fragment)
+    def rows(self, data: Value, scales: ScaleWords, k_slice: int, fragment: int) -> Fragment:
+        if self.exponents:
+            return Fragment(data, self.exponents[fragment // 4], fragment % 4)
+        return _scaled(data, scales.a, k_slice, fragment)
 
     def multiply_tile(self, turn: Value, slot: int, state: _State) -> _State:
-        """Meanwhile the slot and the registers of the tile before are refilled."""
+        """During its first slice, the slot and the registers of the tile before are refilled."""
         buffers, steps = self.config.buffers, self.steps
-        (tile, *later), a, sums = state.tiles, list(state.a), [list(row) for row in state.sums]
-        refilled, instructions = self.fetch(self.position(turn + buffers - 1), (slot - 1) % buffers)
+        w, weights = state.weights[0], [*state.weights[1:], []]
+        a, sums = list(state.a), [list(row) for row in state.sums]
+        refill = self.fetch(self.position(turn + buffers - 1), (slot - 1) % buffers, weights[-1])
         for index, (k_slice, i) in enumerate(steps):
             wraps, ahead = divmod(index + _READ_AHEAD, len(steps))
             if wraps and not ahead:
                 self.wait_for_next_tile()
+                next_scales = self.scales.read((slot + 1) % buffers)
             a.append(self.a.read((slot + wraps) % buffers, *steps[ahead]))
             keep_order()
-            rows = self.rows(a.pop(0), tile, k_slice, i)
+            rows = self.rows(a.pop(0), state.scales, k_slice, i)
             for j in range(self.across):
-                columns = _scaled(tile.w[k_slice * self.across + j], tile.w_scales, k_slice, j)
+                columns = _scaled(w[k_slice * self.across + j], state.scales.w, k_slice, j)
                 sums[i][j] = _mfma(self.variant, columns, rows, sums[i][j])
-                for instruction in share(instructions, index * self.across + j, self.down * self.across):
+                for instruction in share(refill, index * self.across + j, self.down * self.across):
                     instruction()
                     keep_order()
             keep_order()
-        return _State(sums, [*later, refilled], a)
+        return _State(sums, weights, a, next_scales)
 
     def multiply_ring(self, turn: Value, state: _State) -> _State:
         for slot in range(self.config.buffers):
@@ -155,9 +141,9 @@ def _run_of_eight(left: Value, right: Value) -> Value:
 
 def gemm(work: Work) -> None:
     epilogue = Epilogue(work, _ring_bytes(work.variant))
-    row_scales = [] if is_mx(work.variant.a) else [work.a_scale.entry(row, fx.Float32) for row in work.rows()]
-    main = _MainLoop(work, row_scales)
+    main = _MainLoop(work)
     sums = loop(work.tiles, work.variant.config.buffers, main.start(epilogue), main.multiply_ring).sums
+    row_scales = work.row_scales()  # again, so that they hold no registers during the loop
     runs = [list(map(_run_of_eight, row[0::2], row[1::2])) for row in sums]
     rocdl.wait_asyncmark(0)  # copies past the last tile must land before the LDS passes to another workgroup
     epilogue.store(runs, row_scales, work.lane_group % 2 * FRAGMENT + work.lane_group // 2 * 8)

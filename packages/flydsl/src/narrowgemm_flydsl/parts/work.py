@@ -99,6 +99,10 @@ class Work:
         addresses = addresses._replace(out=addresses.out + fx.Uint64(split) * shape.split_stride)
         self.out = matrix("out", m, row, ceil_div(n, RUN) * (RUN * size)).beyond(column * size)
 
+    def row_scales(self) -> list[Value]:
+        """Loads A's float scale for each of `rows`, if it has such scales."""
+        return [] if is_mx(self.variant.a) else [self.a_scale.entry(row, fx.Float32) for row in self.rows()]
+
     def rows(self) -> list[Value]:
         """The lane's row of the tile in each of its wave's fragments."""
         return [self.wave_row + self.lane_row + first for first in range(0, self.variant.config.wave_m, FRAGMENT)]
