@@ -12,7 +12,7 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 COUNT = 4096
 # The compiler packs values when a lane holds several, and uses the scalar unit when a workgroup holds one.
 BLOCKS = pytest.mark.parametrize(
-    "block", [pytest.param(block, marks=[pytest.mark.exhaustive] * (block != 1024)) for block in (1, 128, 1024)]
+    "block", [pytest.param(block, marks=[pytest.mark.exhaustive] * (block != 256)) for block in (1, 64, 256)]
 )
 
 

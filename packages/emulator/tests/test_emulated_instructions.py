@@ -190,6 +190,21 @@ def test_what_is_not_modelled_is_refused_by_name_before_anything_runs(execute, i
     assert not y.any()
 
 
+@pytest.mark.parametrize(
+    ("target", "instruction", "named"),
+    [
+        ("gfx950", "v_mfma_scale_f32_16x16x128_f8f6f4 v[0:3], v[4:11], v[4:11], 0, v0, 1.0", "constant 1.0"),
+        ("gfx1250", "v_wmma_scale_f32_16x16x128_f8f6f4 v[0:7], v[8:23], v[8:23], 0, 0, v0", "constant 0"),
+        ("gfx1250", "v_cvt_scale_pk8_bf16_fp4 v[4:7], v0, v1 scale_sel:2", "scale_sel:2"),
+        ("gfx1250", "v_pk_mul_bf16 v2, v0, 1.0", "bfloat16 constant"),
+    ],
+)
+def test_a_form_on_which_sources_disagree_is_refused(execute, instruction, named):
+    with pytest.raises(Unsupported, match=named) as caught:
+        execute(instruction)
+    assert "public sources disagree" in str(caught.value)
+
+
 def test_a_descriptor_mode_is_refused_with_its_instruction(execute):
     with pytest.raises(Unsupported, match=r"swizzle.*buffer_load"):
         execute("s_mov_b64 s[20:21], -1\ns_mov_b64 s[22:23], -1\nbuffer_load_b32 v2, v1, s[20:23], null offen")

@@ -7,10 +7,12 @@ import pytest
 import torch
 from flydsl.compiler import jit_argument, jit_function
 from flydsl.compiler.backends.rocm import RocmBackend
+from flydsl.compiler.diagnostics import DSLCompileError
 from flydsl.expr import rocdl
 from flydsl.expr.typing import T
 
 from narrowgemm_emulator import CompileError, Fault, Limits, Unsupported, emulate, read_only
+from narrowgemm_emulator._hosts import flydsl_host
 
 
 @flyc.kernel
@@ -123,6 +125,12 @@ def tanh(y: fx.Tensor):
 def test_an_error_that_llvm_only_prints_fails_the_compile():
     with emulate("gfx950"), pytest.raises(CompileError, match="no libcall available for ftanh"):
         tanh(torch.ones(64))
+
+
+def test_triton_is_named_when_its_device_libraries_are_needed(monkeypatch, tmp_path):
+    monkeypatch.setattr(flydsl_host, "_toolkit", lambda: f' toolkit="{tmp_path}"')
+    with emulate("gfx950"), pytest.raises(DSLCompileError, match=r"\[triton\] extra"):
+        reversed_powers(*tensors(), 192)
 
 
 def test_a_compile_has_a_time_limit():

@@ -215,7 +215,12 @@ def intercept(session: Session) -> Iterator[None]:
             with jit_function._create_mlir_context():  # the parent's has threads that the fork left behind
                 return str(originals["compile"](text, func_name=func_name, config=config))
 
-        return ir.Module.parse(compile_apart(func_name, build, session.limits.compile_seconds))
+        try:
+            return ir.Module.parse(compile_apart(func_name, build, session.limits.compile_seconds))
+        except Exception as error:
+            if "amdgcn bitcode" in str(error):
+                error.add_note("The device libraries come with triton; install narrowgemm-emulator's [triton] extra.")
+            raise
 
     def bind_pointer(pointer: Any, *args: Any, **kwargs: Any) -> None:
         originals["pointer"](pointer, *args, **kwargs)

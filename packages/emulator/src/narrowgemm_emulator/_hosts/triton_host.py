@@ -22,6 +22,8 @@ from .isolation import compile_apart
 from .patching import replaced
 from .triton_arguments import Arguments
 
+_COMPUTE_UNITS = 256
+
 _compile = triton.compiler.compile
 _do_compile = JITFunction._do_compile
 _autotune = Autotuner.run
@@ -81,7 +83,12 @@ class _Driver:
 
     def get_device_properties(self, device: object) -> dict[str, Any]:
         target = self._target
-        return {"arch": target.name, "warpSize": target.lanes, "max_shared_mem": target.lds_bytes}
+        return {
+            "arch": target.name,
+            "warpSize": target.lanes,
+            "max_shared_mem": target.lds_bytes,
+            "multiprocessor_count": _COMPUTE_UNITS,
+        }
 
     def get_benchmarker(self) -> Callable[..., list[float]]:
         return _run_once

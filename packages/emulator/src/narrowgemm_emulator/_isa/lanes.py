@@ -96,25 +96,6 @@ def _permute_rows(d: Decoding, across: str, variable: str | None) -> Step:
     return step
 
 
-@family(r"v_permlane_(bcast|up|down|xor)_b32")
-def _shuffle(d: Decoding, kind: str) -> Step:
-    """A shuffle within groups of lanes, whose size is the last operand. A lane with no source keeps its own value."""
-    destination, *sources = d.expect(4)
-    (read, amount, size), write = map(raw, sources), bits_writer(destination, "b32")
-    lane = np.arange(d.target.lanes)
-
-    def step(waves: Waves) -> None:
-        n, width = amount(waves).astype(np.int64), size(waves).astype(np.int64)
-        column = lane % width
-        moved = {"bcast": n % width + 0 * lane, "up": column - n, "down": column + n, "xor": column ^ n}[kind]
-        outside = (moved < 0) | (moved >= width) | (width > len(lane))
-        if kind == "xor":
-            waves.forbid(outside, "unsettled", "exchanges with a lane outside its group")
-        write(waves, _from_lanes(waves, read(waves), np.where(outside, lane, lane - column + moved)), waves.active)
-
-    return step
-
-
 @family(r"ds_(b?)permute(_fi)?_b32")
 def _permute(d: Decoding, backward: str, fetch_inactive: str | None) -> Step:
     destination, address, source = d.expect(3)

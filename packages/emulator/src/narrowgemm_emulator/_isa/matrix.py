@@ -91,6 +91,8 @@ def _multiply(d: Decoding, a: Reader, b: Reader, result: str, size: int, adjust:
 
 
 def _scale_words(operand: Operand, count: int) -> Reader:
+    if operand.file == "constant":
+        raise Unsupported(f"public sources disagree on what the constant {operand.text} means as a scale")
     read = words(operand, count)
     return lambda waves: np.broadcast_to(read(waves), (count, *waves.shape))
 
@@ -105,8 +107,6 @@ def _mfma(d: Decoding, scaled: str | None, result: str, side: str, depth: str, f
     if scaled:
 
         def codes(operand: Operand, byte: int) -> Reader:
-            if isinstance(operand.value, float):
-                raise Unsupported(f"the float constant {operand.text} is not modelled as a scale")
             read = _scale_words(operand, 1)
             return lambda waves: mfma_scales(read(waves)[0], rows, byte)
 
