@@ -26,6 +26,14 @@ def test_the_overrun_is_caught_and_its_fix_passes(tmp_path, capsys):
     assert capsys.readouterr().out == "True 4000\n"
 
 
+def test_a_cached_kernel_is_reported_where_its_file_is_now(tmp_path):
+    for path in (tmp_path / "first.py", tmp_path / "moved" / "second.py"):
+        path.parent.mkdir(exist_ok=True)
+        with pytest.raises(Fault) as caught:
+            run(OVERRUN, path)
+        assert caught.value.source == f"{path}:11"
+
+
 def test_bare_instructions(tmp_path, capsys):
     run(SQUARES, tmp_path / "squares.py")
     assert capsys.readouterr().out == "[0 1 4 9]\n"

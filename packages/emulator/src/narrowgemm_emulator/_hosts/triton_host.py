@@ -1,5 +1,6 @@
 """Makes the emulator Triton's driver. Gluon launches take the same path."""
 
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -52,8 +53,18 @@ class _Launcher:
         ]
         packed += arguments.scratch(x * y * z)
         block = metadata.num_warps * session.target.lanes, 1, 1
-        kernel = read_kernel(Path(path).read_text(), metadata.name)
+        kernel = read_kernel(_relocated(Path(path).read_text(), self._source), metadata.name)
         session.launch(kernel, packed, space, (int(x), int(y), int(z)), block, metadata.shared)
+
+
+def _relocated(assembly: str, source: Any) -> str:
+    """Triton's cache ignores where a kernel's file is, so a hit may name the place that it was first compiled in."""
+    cached = re.search(r'\.file\s+1 ("[^"]*") "[^"]*"', assembly)
+    if cached is None or not hasattr(source, "fn"):
+        return assembly
+    path = Path(source.fn.fn.__code__.co_filename)
+    folder = f'"{path.parent}"'
+    return assembly.replace(cached[0], f'.file\t1 {folder} "{path.name}"').replace(f" {cached[1]} ", f" {folder} ")
 
 
 def _run_once(launch: Callable[[], None], quantiles: Any = None, **_: Any) -> list[float]:
