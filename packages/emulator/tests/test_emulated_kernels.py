@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from narrowgemm_emulator import emulate
+from narrowgemm_emulator import Fault, emulate
 
 
 @pytest.fixture(autouse=True)
@@ -113,6 +113,28 @@ def test_workgroups_take_turns_under_a_lock(target):
     with emulate(target):
         locked_sum[(5,)](x, total, torch.zeros(1).int())
     assert torch.equal(total, x.sum(0))
+
+
+@triton.jit
+def relay(totals, flags, POLICY: tl.constexpr):
+    turn, at = tl.program_id(0), tl.arange(0, 256)
+    total = at
+    if turn > 0:
+        while tl.load(flags + turn - 1, cache_modifier=".cv", volatile=True) == 0:
+            pass
+        total += tl.load(totals + (turn - 1) * 256 + at)
+    tl.store(totals + turn * 256 + at, total)
+    tl.debug_barrier()
+    tl.store(flags + turn, 1, cache_modifier=POLICY)
+
+
+def test_workgroups_hand_over_through_a_flag(target):
+    totals = torch.zeros(4, 256).int()
+    with emulate(target):
+        relay[(4,)](totals, torch.zeros(4).int(), ".wt")
+        assert totals.tolist() == [[turn * at for at in range(256)] for turn in range(1, 5)]
+        with pytest.raises(Fault, match="global-race"):
+            relay[(4,)](totals, torch.zeros(4).int(), "")
 
 
 @triton.jit

@@ -201,6 +201,13 @@ def test_a_second_thread_cannot_open_a_block():
         pool.submit(emulate("gfx1250").__enter__).result()
 
 
+def test_the_interpreter_cannot_stand_in_unnoticed(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(RuntimeError, match="TRITON_INTERPRET"):
+        emulate("gfx950").__enter__()
+    assert active_target() is None
+
+
 def test_missing_compilers_are_named(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ModuleNotFoundError, match=r"\[triton\] or \[flydsl\]"):

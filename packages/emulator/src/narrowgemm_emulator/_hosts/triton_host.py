@@ -147,6 +147,8 @@ def _guarded_do_compile(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def intercept(session: Session) -> Iterator[None]:
+    if triton.knobs.runtime.interpret:
+        raise RuntimeError("TRITON_INTERPRET is set, so Triton would compile nothing for emulate to check; unset it")
     choices: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
     with ExitStack() as undo:
 

@@ -14,6 +14,11 @@ from .syntax import Operand
 Addresser = Callable[[Waves], tuple[Array, Array | None]]
 
 
+def is_coherent(d: Decoding) -> bool:
+    """Whether the access has the scope of the whole card."""
+    return "sc1" in d.modifiers or d.modifiers.get("scope") in ("SCOPE_DEV", "SCOPE_SYS")
+
+
 def ignore_cache_policy(d: Decoding) -> None:
     d.ignore("sc0", "sc1", "nt", "glc", "slc", "th", "scope", "nv")
 

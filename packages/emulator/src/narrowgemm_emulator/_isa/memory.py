@@ -9,7 +9,7 @@ from .._machine.arrays import Array, first, gather, scatter
 from .._machine.ordering import Queue
 from .._machine.program import Step
 from .._machine.state import M0, Waves
-from .addressing import Addresser, buffer_addresser, global_addresser, ignore_cache_policy
+from .addressing import Addresser, buffer_addresser, global_addresser, ignore_cache_policy, is_coherent
 from .operands import Decoding, family, raw, words_writer
 from .syntax import Operand
 from .transfers import (
@@ -44,19 +44,19 @@ def _data_and_address(d: Decoding, space: str, operands: list[Operand]) -> tuple
     return (operands[0], operands[1:]) if space == "buffer" else (operands[1], operands[::2])
 
 
-def _fetch(waves: Waves, addresses: Array, lanes: Array | None, size: int) -> Array:
+def _fetch(waves: Waves, addresses: Array, lanes: Array | None, size: int, coherent: bool = False) -> Array:
     at = accesses(waves, addresses, lanes)
-    return at.spread(waves, waves.batch.memory.load(at.waves, at.addresses, size))
+    return at.spread(waves, waves.batch.memory.load(at.waves, at.addresses, size, coherent))
 
 
 @family(rf"(buffer|global|flat)_load_(lds_)?{DATA}")
 def _load(d: Decoding, space: str, to_lds: str | None, suffix: str) -> Step:
-    data = data_type(suffix)
+    data, coherent = data_type(suffix), is_coherent(d)
     if to_lds or d.flag("lds"):
         return _load_to_lds(d, space, data.size)
     destination, *operands = d.expect(*{"buffer": (4,), "global": (3,), "flat": (2, 3)}[space])
     address, fill = _addresser(d, space, operands, data.size), filler(d, destination, data, Queue.LOAD)
-    return lambda waves: fill(waves, _fetch(waves, *address(waves), data.size))
+    return lambda waves: fill(waves, _fetch(waves, *address(waves), data.size, coherent))
 
 
 @family(r"global_load_tr(8_b64|16_b128)")
@@ -72,12 +72,13 @@ def _load_transposed(d: Decoding, form: str) -> Step:
 @family(rf"(buffer|global|flat)_store_{DATA}")
 def _store(d: Decoding, space: str, suffix: str) -> Step:
     data, (source, operands) = data_type(suffix), _data_and_address(d, space, d.operands)
+    coherent = is_coherent(d)
     address, read = _addresser(d, space, operands, data.size), stored(source, data)
     d.queue = _store_queue(d)
 
     def step(waves: Waves) -> None:
         at = accesses(waves, *address(waves))
-        waves.batch.memory.store(at.waves, at.addresses, at.pick(read(waves)))
+        waves.batch.memory.store(at.waves, at.addresses, at.pick(read(waves)), coherent)
 
     return step
 

@@ -22,21 +22,26 @@ class GlobalMemory:
         self.group_of_wave: Array = np.zeros(0, np.int64)
         self.bytes_read = self.bytes_written = 0
 
-    def load(self, waves: Array, addresses: Array, size: int) -> Array:
+    def load(self, waves: Array, addresses: Array, size: int, coherent: bool = False) -> Array:
+        """A `coherent` load passes the caches that workgroups do not share, so it may poll another's flag."""
         data = np.empty((len(addresses), size), np.uint8)
+        if coherent:
+            self._ownership.acquire(self.group_of_wave[waves])
         for region, part, offsets in self._locate("reads", waves, addresses, size):
-            if any(region.view.overlaps(written.view) for written in self._written):
+            if not coherent and any(region.view.overlaps(written.view) for written in self._written):
                 self._check_owner(self._ownership.read, "reads", region, waves[part], offsets, size)
             data[part] = gather(region.view.memory, offsets, size)
             self.bytes_read += 0 if region.name.startswith("<") else len(offsets) * size
         return data
 
-    def store(self, waves: Array, addresses: Array, data: Array) -> None:
+    def store(self, waves: Array, addresses: Array, data: Array, coherent: bool = False) -> None:
         size = data.shape[1]
         for region, part, offsets in self._locate("writes", waves, addresses, size):
             self._check_writable(region, waves[part], offsets, size)
             self._check_owner(self._ownership.write, "writes", region, waves[part], offsets, size)
             scatter(region.view.memory, offsets, data[part])
+        if coherent:
+            self._ownership.release(self.group_of_wave[waves])
         self.bytes_written += data.size
 
     def atomic(self, waves: Array, addresses: Array, size: int, operands: Array, update: Update) -> Array:

@@ -53,9 +53,9 @@ class Stamps:
 class Ownership:
     """Finds accesses to bytes that another workgroup of the launch wrote.
 
-    Workgroups can only order themselves through atomics. So a write is handed over once its workgroup has gone on to
-    an atomic, and only to workgroups that have done one themselves: that is what a lock or an arrival counter does.
-    A stamp stands for one workgroup between two of its atomics.
+    A write is handed over once its workgroup has gone on to release, and only to workgroups that have acquired. An
+    atomic does both, as in a lock or an arrival counter; a flag is a coherent store and a coherent load. A stamp stands
+    for one workgroup between two of its releases.
     """
 
     _ATOMIC = 1
@@ -84,14 +84,20 @@ class Ownership:
         stamps = self._stamps[cells]
         rival = self._rival(groups, np.where(stamps == self._ATOMIC, 0, stamps))
         self._stamps[cells] = self._ATOMIC
+        self.acquire(groups)
+        self.release(groups)
+        return rival
+
+    def acquire(self, groups: Array) -> None:
         self._synchronised[groups] = True
+
+    def release(self, groups: Array) -> None:
         renewed = np.unique(groups[self._wrote[groups]])
         if self._used + len(renewed) > len(self._writer):
             self._writer = np.resize(self._writer, 2 * len(self._writer))
         self._current[renewed] = fresh = self._used + np.arange(len(renewed))
         self._writer[fresh], self._wrote[renewed] = renewed, False
         self._used += len(renewed)
-        return rival
 
     def _rival(self, groups: Array, stamps: Array) -> tuple[int, int] | None:
         access, granule = np.nonzero((stamps != 0) & (stamps != self._current[groups][:, None]))
