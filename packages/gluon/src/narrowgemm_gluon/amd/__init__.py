@@ -1,0 +1,1 @@
+"""What the gfx950 and gfx1250 kernels share: everything but their main loops."""

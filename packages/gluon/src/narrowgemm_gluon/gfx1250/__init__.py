@@ -1,0 +1,1 @@
+"""Kernels for gfx1250."""

@@ -1,0 +1,1 @@
+"""Kernels for gfx950 (CDNA 4)."""
