@@ -104,6 +104,7 @@ def test_says_what_it_cannot_serve(kernel):
         ("rows of a", with_a(strides=(0, 520, 1))),
         ("rows of a", with_a(strides=(0, 0, 1))),
         ("4 MiB", with_a(strides=(0, 1 << 22, 1))),
+        ("4 MiB", problem_for(kernel, 3, 1 << 20, 512)),
         ("preshuffled", replace(good, w=good.w._replace(data=good.w.data._replace(aligned=False)))),
         ("at most", replace(good, batch=1 << 16)),
         ("at most", replace(good, m=1 << 24)),

@@ -106,13 +106,13 @@ def test_an_output_past_4_gib(name):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("name", "m", "n"),
+    ("name", "m", "n", "k"),
     [
-        ("flydsl.gfx950.a8w4", 2**19 + 300, 256),
-        ("flydsl.gfx950.a8w4", 256, 2**20 + 320),
-        ("flydsl.gfx1250.a8w8", 2**19 + 300, 256),
-        ("flydsl.gfx1250.a8w8", 256, 2**19 + 320),
+        ("flydsl.gfx950.a8w4", 2**19 + 300, 256, 8192),
+        ("flydsl.gfx950.a8w4", 256, 2**19 + 320, 16384),
+        ("flydsl.gfx1250.a8w8", 2**19 + 300, 256, 8192),
+        ("flydsl.gfx1250.a8w8", 256, 2**19 + 320, 8192),
     ],
 )
-def test_an_operand_past_4_gib(name, m, n):
-    check_first_and_last_tiles(name, m, n, 8192)
+def test_an_operand_past_4_gib(name, m, n, k):
+    check_first_and_last_tiles(name, m, n, k)
