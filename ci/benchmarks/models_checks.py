@@ -3,14 +3,10 @@
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
-import torch
-
 import narrowgemm as ng
+from narrowgemm import _wide_check
 from narrowgemm.backend import GemmKernel, journal
 from narrowgemm.testing import check_gemm, check_quantized
-from narrowgemm_reference import ACCUMULATORS, MismatchError
-
-_ROWS_AT_ONCE = 4096
 
 
 def quantized_input(layer, x):
@@ -27,18 +23,9 @@ def check_on_cpu(layer, x, y):
 
 def check_on_device(layer, x, y):
     """The same bound in torch's float64, for layers too large for numpy. It trusts the quantizer."""
-    a, y = quantized_input(layer, x.flatten(0, -2)), y.flatten(0, -2)
-    constant = ACCUMULATORS[ng.explain(a, layer.weight, bias=layer.bias, out_dtype=y.dtype).accumulator]
-    a = a if layer.activations is None else ng.dequantize(a, torch.float64)
-    w, info, worst = ng.dequantize(layer.weight, torch.float64).T, torch.finfo(y.dtype), 0.0
-    for rows, actual in zip(a.split(_ROWS_AT_ONCE), y.split(_ROWS_AT_ONCE), strict=True):
-        exact = rows.double() @ w + (0 if layer.bias is None else layer.bias.double())
-        error = constant * (rows.double().abs() @ w.abs()) + 2.0**-24 * exact.abs()
-        share = (actual - exact).abs() / (error + info.eps / 2 * (exact.abs() + error) + info.tiny * info.eps)
-        if not (share <= 1).all():
-            raise MismatchError(f"{int((~(share <= 1)).sum())} elements of {layer} are out of bounds")
-        worst = max(worst, float(share.max()))
-    return worst
+    a = quantized_input(layer, x)
+    accumulator = ng.explain(a, layer.weight, bias=layer.bias, out_dtype=y.dtype).accumulator
+    return _wide_check.check_on_device(y, a, layer.weight, accumulator, bias=layer.bias)
 
 
 @dataclass

@@ -38,7 +38,7 @@ class Linear(torch.nn.Module):
     """`x @ weight.T + bias` in the dtype of `x`, for inference.
 
     `activations` is the format that `x` is quantized to on each call; None leaves it as it is. The other options
-    are those of `Scheme`. The weight is prepared for its device now and after every move.
+    are those of `Scheme`. It keeps its own copy of the weight, prepared for its device now and after every move.
     """
 
     weight_data: torch.Tensor
@@ -82,11 +82,11 @@ class Linear(torch.nn.Module):
         if self.activations is not None:
             self.activations.data_shape(weight.shape)
         self._dtype = torch.bfloat16 if bias is None else bias.dtype
-        self.register_parameter("bias", None if bias is None else torch.nn.Parameter(bias.detach(), False))
+        self.register_parameter("bias", None if bias is None else torch.nn.Parameter(bias.detach().clone(), False))
         scale = None if static is None else torch.full((1,), static, dtype=torch.float32, device=weight.device)
         self.register_buffer("input_scale", scale)
-        self.register_buffer("weight_data", weight.data.contiguous())
-        self.register_buffer("weight_scale", weight.scale.contiguous())
+        self.register_buffer("weight_data", weight.data.clone(memory_format=torch.contiguous_format))
+        self.register_buffer("weight_scale", weight.scale.clone(memory_format=torch.contiguous_format))
         self._prepared_for: object = None
         self._activation_layout = "plain"
         self._prepare()
@@ -143,7 +143,7 @@ class Linear(torch.nn.Module):
         moved = {name: _moved(part, fn) for name, part in parts.items()}
         self._buffers.update(dict.fromkeys(parts))
         try:
-            super()._apply(fn, recurse)
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
             self._buffers.update(parts)
         dtype = fn(self.weight_data.new_empty(0, dtype=self._dtype)).dtype
@@ -160,7 +160,7 @@ class Linear(torch.nn.Module):
 
     def _stored_weight(self, given: dict[str, Any]) -> QTensor | None:
         """Takes the weight and its scheme out of `given`: a state dict's entries, or those of `load`."""
-        weight = given.pop("weight", None)
+        weight: object = given.pop("weight", None)
         if weight is not None and not isinstance(weight, QTensor):
             raise ValueError("weight is unquantized; load such a state dict before calling quantize_model")
         stored = read_scheme(given.pop(SCHEME_KEY)) if SCHEME_KEY in given else None

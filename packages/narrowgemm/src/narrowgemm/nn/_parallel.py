@@ -21,7 +21,7 @@ class _Shard(Linear):
             check_split("the activations", layer.activations, along, layer.in_features, world_size)
         own_bias = bias if bias is None or along == "K" else bias.chunk(world_size)[rank]
         options = layer_options(layer._scheme, layer.input_scale)
-        super().__init__(weight, None if own_bias is None else own_bias.clone(), **options)
+        super().__init__(weight, own_bias, **options)
         self.group, self.rank, self.world_size = group, rank, world_size
         self.to(layer._dtype).train(layer.training)
 
@@ -29,7 +29,7 @@ class _Shard(Linear):
         """A process group cannot be copied, so copies share it."""
         memo[id(self.group)] = self.group
         twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
     def extra_repr(self) -> str:

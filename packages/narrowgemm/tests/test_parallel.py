@@ -1,0 +1,94 @@
+"""Shards of a QTensor, and parallel layers in two gloo processes on the loopback interface."""
+
+import copy
+import os
+import subprocess
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+from torch import distributed
+
+import narrowgemm as ng
+from narrowgemm._qtensor import in_layout
+from narrowgemm.nn import ColumnParallelLinear, RowParallelLinear, Scheme
+from narrowgemm.testing import expect_gemm
+from narrowgemm_formats import FORMATS
+
+SCHEMES = [
+    Scheme("fp8_row", "mxfp4"),
+    Scheme("fp8_tensor", "fp8_tensor"),
+    Scheme("fp8_tensor", "fp8_row", input_scale=0.02),
+    Scheme("int8_row", "int8_row"),
+    Scheme("fp8_group128", "fp8_block128"),
+    Scheme("mxfp4", "mxfp4", activation_rounding="floor"),
+    Scheme(None, "int4_group128"),
+]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("along", "axis"), [("N", -2), ("K", -1)])
+def test_shards_hold_exactly_the_same_values(format, along, axis):
+    q = ng.quantize(torch.randn(2, 256, 512) * torch.rand(256, 1) * torch.rand(512), format)
+    shards = [ng.shard(in_layout(q, "aiter_16x16"), along, rank, 2) for rank in range(2)]
+    assert torch.equal(torch.cat([ng.dequantize(shard) for shard in shards], axis), ng.dequantize(q))
+    first = ng.shard(q, along, 0, 2)
+    assert first.data.untyped_storage().nbytes() == q.data.nbytes // 2
+    assert ng.QTensor.from_parts(first.data, first.scale, format).shape == first.shape
+
+
+@pytest.mark.parametrize(
+    ("format", "arguments", "cause"),
+    [
+        ("mxfp4", ("K", 0, 4), "4 parts of 90 would split a scale group"),
+        ("fp8_block128", ("N", 0, 2), "split a scale group"),
+        ("int4:float32:1xall", ("K", 0, 8), "split a byte"),
+        ("fp8_row", ("N", 0, 5), "5 equal parts"),
+        ("fp8_row", ("N", 2, 2), "rank is 2"),
+        ("fp8_row", (0, 0, 2), "'N' or 'K'"),
+    ],
+)
+def test_a_bad_split_is_refused(format, arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        ng.shard(ng.quantize(torch.randn(192, 360), format), *arguments)
+
+
+def whole_layer(scheme, k=256):
+    return ng.quantize_model(torch.nn.Sequential(torch.nn.Linear(k, 256)), {"0": scheme})[0]
+
+
+def check_against_the_whole(scheme, rank):
+    layer, x = whole_layer(scheme), torch.randn(2, 5, 256) * torch.linspace(0.1, 3, 256)
+    if scheme.activations != "fp8_tensor":
+        x[0, 1, 200] = torch.nan
+    for x in (x, x.bfloat16()):  # noqa: B020
+        exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
+        torch.testing.assert_close(ColumnParallelLinear(layer)(x), layer(x).chunk(2, -1)[rank], **exactly)
+        torch.testing.assert_close(ColumnParallelLinear(layer, gather_output=True)(x), layer(x), **exactly)
+        y = copy.deepcopy(RowParallelLinear(layer, distributed.group.WORLD))(x.chunk(2, -1)[rank])
+        options = {"scale": layer.input_scale, "rounding": scheme.activation_rounding}
+        a = ng.quantize(x, scheme.activations, **options) if scheme.activations else x
+        expected = expect_gemm(a, layer.weight, accumulator="float32", out_dtype=x.dtype, bias=layer.bias)
+        assert y.dtype == x.dtype
+        expected.check(y.float().numpy())
+
+
+def worker(rank, rendezvous):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    distributed.init_process_group("gloo", f"file://{rendezvous}", timedelta(seconds=60), 2, rank)
+    torch.manual_seed(0)
+    for scheme in SCHEMES:
+        check_against_the_whole(scheme, rank)
+    with pytest.raises(ValueError, match="split a scale group of the activations"):
+        RowParallelLinear(whole_layer(Scheme("fp8_group128", "fp8_row"), k=128))
+    distributed.destroy_process_group()
+
+
+def test_two_processes_give_the_unsharded_result(tmp_path):
+    ranks = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path / "rendezvous"]) for rank in range(2)]
+    assert [process.wait() for process in ranks] == [0, 0]
+
+
+if __name__ == "__main__":
+    worker(int(sys.argv[1]), sys.argv[2])
