@@ -81,37 +81,37 @@ def _(data: Tensor, scale: Tensor, format: str, layout: str, shape: Sequence[int
     return data.new_empty(shape, dtype=dtype)
 
 
-_GEMM_ARGUMENTS = (
+GEMM_ARGUMENTS = (
     "Tensor a, Tensor? a_scale, str? a_format, str a_layout, SymInt[] a_shape, "
     "Tensor w, Tensor w_scale, str w_format, str w_layout, SymInt[] w_shape, "
     "Tensor? bias, str? activation, ScalarType? out_dtype, bool fast_accum, bool batch_invariant"
 )
 
 
-def _gemm_call(
+def gemm_call(
     flat: Sequence[Any], out: Tensor | None
 ) -> tuple[QTensor | Tensor, QTensor, Tensor | None, Tensor | None, Options]:
     return _operand(*flat[:5]), _quantized(*flat[5:10]), flat[10], out, Options(*flat[11:])
 
 
-@torch.library.custom_op("narrowgemm::gemm", mutates_args=(), schema=f"({_GEMM_ARGUMENTS}) -> Tensor")
+@torch.library.custom_op("narrowgemm::gemm", mutates_args=(), schema=f"({GEMM_ARGUMENTS}) -> Tensor")
 def gemm(*flat: Any) -> Tensor:
-    return multiply(*_gemm_call(flat, None))
+    return multiply(*gemm_call(flat, None))
 
 
 @gemm.register_fake
-def _(*flat: Any) -> Tensor:
-    shape, dtype = check_call(*_gemm_call(flat, None))
+def gemm_result(*flat: Any) -> Tensor:
+    shape, dtype = check_call(*gemm_call(flat, None))
     return cast(Tensor, flat[0]).new_empty(shape, dtype=dtype)
 
 
 @torch.library.custom_op(
-    "narrowgemm::gemm_out", mutates_args=("out",), schema=f"(Tensor(a!) out, {_GEMM_ARGUMENTS}) -> ()"
+    "narrowgemm::gemm_out", mutates_args=("out",), schema=f"(Tensor(a!) out, {GEMM_ARGUMENTS}) -> ()"
 )
 def gemm_out(out: Tensor, *flat: Any) -> None:
-    multiply(*_gemm_call(flat, out))
+    multiply(*gemm_call(flat, out))
 
 
 @gemm_out.register_fake
 def _(out: Tensor, *flat: Any) -> None:
-    check_call(*_gemm_call(flat, out))
+    check_call(*gemm_call(flat, out))

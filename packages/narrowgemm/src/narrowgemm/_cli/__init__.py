@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from narrowgemm_reference import MismatchError
 
-from . import layers
+from . import convert, gemm, info, layers
 
-_COMMANDS = {"layers": layers}
+_COMMANDS = {"info": info, "gemm": gemm, "convert": convert, "layers": layers}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
