@@ -5,27 +5,40 @@ from triton.experimental.gluon import language as gl
 
 from narrowgemm_triton.epilogue import activate
 
-from .operands import ldexp, row_scales
+from .operands import ldexp, load_lines, row_scales
+
+
+@gluon.jit
+def line_terms(scales: gl.tuple, bias: gl.tuple, lines: gl.tensor, count: gl.tensor, SIDE: gl.constexpr) -> gl.tuple:
+    """For rows or columns of the output: both parts of the scale, and the bias, each None if there is none to apply.
+
+    `scales` and `bias` are each an address and a stride.
+    """
+    code, rest, shift = None, None, None
+    if SIDE.scaling == "row" or SIDE.scaling == "folded row":
+        exponent, rest = row_scales(scales, lines, count, SIDE.scale)
+        if SIDE.scaling == "row":
+            code = exponent
+    if bias[0] is not None:
+        shift = load_lines(bias, lines, count).to(gl.float32)
+    return code, rest, shift
 
 
 @gluon.jit
 def finish(
-    total: gl.tensor, m: gl.tensor, n: gl.tensor, M: gl.tensor, N: gl.tensor, a_scale: gl.tuple, w_scale: gl.tuple,
-    bias: gl.tuple, A: gl.constexpr, W: gl.constexpr, ACTIVATION: gl.constexpr, OUT: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
-    """The outputs at rows `m` and columns `n`. The scales and the bias each come as an address and a stride."""
+    total: gl.tensor, rows: gl.tuple, columns: gl.tuple, ACTIVATION: gl.constexpr, OUT: gl.constexpr
+) -> gl.tensor:
+    """The outputs from their sums and the `line_terms` of both sides."""
     if gl.int32 != OUT:
         total = total.to(gl.float32)
-        if A.scaling == "row" or A.scaling == "folded row":
-            a_code, a_rest = row_scales(a_scale, m, m < M, A.scale)
-            total *= a_rest[:, None]
-        if W.scaling == "row" or W.scaling == "folded row":
-            w_code, w_rest = row_scales(w_scale, n, n < N, W.scale)
-            total *= w_rest[None, :]
-        if A.scaling == "row":
-            total = ldexp(total, (a_code - 254)[:, None] + w_code[None, :])
-        if bias[0] is not None:
-            total += gl.load(bias[0] + n * bias[1], n < N, 0).to(gl.float32)[None, :]
+        if rows[1] is not None:
+            total *= rows[1][:, None]
+        if columns[1] is not None:
+            total *= columns[1][None, :]
+        if rows[0] is not None:
+            total = ldexp(total, (rows[0] - 254)[:, None] + columns[0][None, :])
+        if columns[2] is not None:
+            total += columns[2][None, :]
         total = activate(total, ACTIVATION).to(OUT)
     return total
 
@@ -50,9 +63,9 @@ def store_tile(
     gl.amd.cdna4.buffer_store(gl.convert_layout(values, LAYOUT), corner, m * strides[1] + n * strides[2], inside)
 
 
-@gluon.jit(do_not_specialize=["a_scale_strides", "M", "splits"])
+@gluon.jit(do_not_specialize=["a_scale_matrix", "a_scale_row", "M", "splits"])
 def add_splits(
-    partials: gl.tensor, a_scale: gl.tensor, a_scale_strides: gl.tuple, A: gl.constexpr,
+    partials: gl.tensor, a_scale: gl.tensor, a_scale_matrix: gl.tensor, a_scale_row: gl.tensor, A: gl.constexpr,
     w_scale: gl.tensor, w_scale_strides: gl.tuple, W: gl.constexpr,
     out: gl.tensor, out_strides: gl.tuple, bias: gl.tensor, bias_strides: gl.tuple, ACTIVATION: gl.constexpr,
     M: gl.tensor, N: gl.tensor, splits: gl.tensor, LANES: gl.constexpr, WIDTH: gl.constexpr,
@@ -70,9 +83,9 @@ def add_splits(
     for group in range(0, splits, 4):
         for i in gl.static_range(4):  # four loads in flight
             total += gl.load(first + (group + i).to(gl.int64) * M * N, inside & (group + i < splits), 0)
-    a_scales = (a_scale + matrix * a_scale_strides[0], a_scale_strides[1])
-    w_scales = (w_scale + matrix * w_scale_strides[0], w_scale_strides[1])
     if bias is not None:
         bias += matrix * bias_strides[0]
-    y = finish(total, m, n, M, N, a_scales, w_scales, (bias, bias_strides[1]), A, W, ACTIVATION, out.dtype.element_ty)
+    rows = line_terms((a_scale + matrix * a_scale_matrix, a_scale_row), (None, 0), m, M, A)
+    columns = line_terms((w_scale + matrix * w_scale_strides[0], w_scale_strides[1]), (bias, bias_strides[1]), n, N, W)
+    y = finish(total, rows, columns, ACTIVATION, out.dtype.element_ty)
     gl.store(out + matrix * out_strides[0] + m[:, None] * out_strides[1] + n[None, :] * out_strides[2], y, inside)

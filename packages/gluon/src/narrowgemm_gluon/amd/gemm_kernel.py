@@ -3,9 +3,11 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .epilogue import finish, store_tile
+from .epilogue import finish, line_terms, store_tile
+from .limits import LONGEST_STRIDE
 from .operands import Operand, intrinsic
 
+_LONGEST_K = gl.constexpr(LONGEST_STRIDE)
 _CHIPLETS = gl.constexpr(8)  # workgroups are dealt to them in turn, and each has its own L2
 _BAND = gl.constexpr(4)  # tiles down M that run together, so that they share weights in that cache
 
@@ -46,43 +48,47 @@ def _operand(
     )
 
 
-@gluon.jit(do_not_specialize=["a_scale_strides", "M", "split_k"])
+@gluon.jit(do_not_specialize=["a_scale_matrix", "a_scale_row", "a_scale_word", "M", "split_steps"])
 def gemm(
-    a_data: gl.tensor, a_strides: gl.tuple, a_scale: gl.tensor, a_scale_strides: gl.tuple, A: gl.constexpr,
+    a_data: gl.tensor, a_strides: gl.tuple, a_scale: gl.tensor,
+    a_scale_matrix: gl.tensor, a_scale_row: gl.tensor, a_scale_word: gl.tensor, A: gl.constexpr,
     w_data: gl.tensor, w_strides: gl.tuple, w_scale: gl.tensor, w_scale_strides: gl.tuple, W: gl.constexpr,
     out: gl.tensor, out_strides: gl.tuple, bias: gl.tensor, bias_strides: gl.tuple, ACTIVATION: gl.constexpr,
-    M: gl.tensor, N: gl.tensor, K: gl.tensor, split_k: gl.tensor,
+    M: gl.tensor, N: gl.tensor, K: gl.tensor, split_steps: gl.tensor,
     MAIN_LOOP: gl.constexpr, TILE: gl.constexpr, LANES: gl.constexpr, PARTIAL: gl.constexpr,
 ) -> None:  # fmt: skip
-    """With `PARTIAL`, `out` takes the unfinished sums of each `split_k` elements of K, as [batch, splits, M, N].
+    """With `PARTIAL`, `out` takes the unfinished sums of each `split_steps` along K, as [batch, splits, M, N].
 
-    `MAIN_LOOP` sums K from `start` to `stop`, and returns the tile as a tuple of rows of equal blocks.
+    `MAIN_LOOP` sums `length` of K from `start`, and returns the tile as a tuple of rows of equal blocks.
+    The strides of `a_scale` can depend on M, and come singly because Triton specializes whatever is in a tuple.
     """
     matrix, top, left = _locate(M, N, TILE)
-    a = _operand(a_data, a_strides, a_scale, a_scale_strides, matrix, top, M, A)
+    a = _operand(a_data, a_strides, a_scale, (a_scale_matrix, a_scale_row, a_scale_word), matrix, top, M, A)
     w = _operand(w_data, w_strides, w_scale, w_scale_strides, matrix, left, N, W)
     if PARTIAL:
-        start = gl.program_id(1) * split_k
-        blocks = MAIN_LOOP(a, w, start, gl.minimum(start + split_k, K), TILE)
+        start = gl.program_id(1) * split_steps * A.step
+        length = gl.minimum(K - start, split_steps * A.step)
         out += (matrix * gl.num_programs(1) + gl.program_id(1)) * M * N
     else:
-        blocks = MAIN_LOOP(a, w, gl.to_tensor(0), K, TILE)
+        start, length = gl.to_tensor(0), K
         out += matrix * out_strides[0]
+    # The mask changes nothing, but shows the compiler that no offset along K is negative or overflows.
+    blocks = MAIN_LOOP(a, w, start, length & (_LONGEST_K - 1), TILE)
     if bias is not None:
         bias += matrix * bias_strides[0]
 
     LAYOUT: gl.constexpr = blocks[0][0].type.layout
     HEIGHT: gl.constexpr = blocks[0][0].shape[0]
     WIDTH: gl.constexpr = blocks[0][0].shape[1]
+    rows: gl.tuple = ()
     for i in gl.static_range(len(blocks)):
-        for j in gl.static_range(len(blocks[0])):
-            y, row, column = blocks[i][j], top + i * HEIGHT, left + j * WIDTH
-            if not PARTIAL:
-                m = row + gl.arange(0, HEIGHT, gl.SliceLayout(1, LAYOUT))
-                n = column + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
-                a_scales, w_scales = (a.scale, a.scale_row_stride), (w.scale, w.scale_row_stride)
-                y = finish(
-                    y, m, n, M, N, a_scales, w_scales, (bias, bias_strides[1]), A, W, ACTIVATION, out.dtype.element_ty
-                )
-            corner = out + row * out_strides[1] + column * out_strides[2]
+        m = top + i * HEIGHT + gl.arange(0, HEIGHT, gl.SliceLayout(1, LAYOUT))
+        rows += (line_terms((a.scale, a.scale_row_stride), (None, 0), m, M, A),)
+    for j in gl.static_range(len(blocks[0])):  # by columns, so that few of their scales and biases are held at once
+        n = left + j * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+        columns = line_terms((w.scale, w.scale_row_stride), (bias, bias_strides[1]), n, N, W)
+        for i in gl.static_range(len(blocks)):
+            y = blocks[i][j] if PARTIAL else finish(blocks[i][j], rows[i], columns, ACTIVATION, out.dtype.element_ty)
+            corner = out + (top + i * HEIGHT) * out_strides[1] + (left + j * WIDTH) * out_strides[2]
             store_tile(corner, out_strides, y, a.rows - i * HEIGHT, w.rows - j * WIDTH, LANES)
+            gl.amd.hint.sched_barrier()  # interleaving the blocks would spill their masks

@@ -15,7 +15,7 @@ from .epilogue import add_splits
 from .gemm_kernel import gemm
 from .limits import LANES, OPTIONS, within_reach
 from .realign import realign
-from .sides import Side, sides, step_elements
+from .sides import Side, sides
 from .tiles import Config
 
 _WORD = 4  # bytes: the narrowest load that goes straight to LDS
@@ -33,7 +33,7 @@ class _Planner:
         pitch = columns + -columns % (alignment // view.dtype.itemsize)
         copy, bits = f"{name}_realigned", bits_of(view)
         self.scratch[copy] = batch * rows * pitch * view.dtype.itemsize
-        arguments = (Pointer(name, bits), view.strides, Pointer(copy, bits), rows, columns, pitch, _COPY_BLOCK)
+        arguments = (Pointer(name, bits), *view.strides, Pointer(copy, bits), rows, columns, pitch, _COPY_BLOCK)
         self.launches.append(Launch(realign, (batch * ceil_div(rows * pitch, _COPY_BLOCK),), arguments, OPTIONS))
         return copy, View.dense(view.dtype, (batch, rows, pitch))
 
@@ -60,18 +60,20 @@ class _Planner:
 def plan_gemm(problem: GemmProblem, config: Config, main_loop: Any, options: Mapping[str, Any]) -> Plan:
     assert problem.target is not None
     planner, tile, lanes, (a, w) = _Planner(), config.tile, LANES[problem.target], sides(problem)
-    a_scales, w_scales = planner.scales("a_scale", problem.a, a), planner.scales("w_scale", problem.w, w)
-    operands = (*planner.data("a", problem.a.data), *a_scales, a, *planner.data("w", problem.w.data), *w_scales, w)
+    a_scale, a_strides = planner.scales("a_scale", problem.a, a)
+    w_scales = planner.scales("w_scale", problem.w, w)
+    a_data, w_data = planner.data("a", problem.a.data), planner.data("w", problem.w.data)
+    operands = (*a_data, a_scale, *a_strides, a, *w_data, *w_scales, w)
     bias = (Pointer("bias", problem.bias.dtype), problem.bias.strides) if problem.bias else (None, (0, 0))
     outputs: tuple[Any, ...] = (Pointer("out", problem.out.dtype), problem.out.strides, *bias, problem.activation)
 
-    step = step_elements(problem)
-    split_k = ceil_div(problem.k, config.splits * step) * step
-    splits = ceil_div(problem.k, split_k)
+    steps = ceil_div(problem.k, a.step)
+    split_steps = ceil_div(steps, config.splits)
+    splits = ceil_div(steps, split_steps)
     partial = splits > 1 or not within_reach(problem.out)
     partials = Pointer("partials", torch.int32 if a.element == "int8" else torch.float32)
     sums = (partials, (0, problem.n, 1), None, (0, 0), None) if partial else outputs
-    arguments = (*operands, *sums, problem.m, problem.n, problem.k, split_k, main_loop, tile, lanes, partial)
+    arguments = (*operands, *sums, problem.m, problem.n, problem.k, split_steps, main_loop, tile, lanes, partial)
     launches = planner.launches
     launches.append(
         Launch(gemm, (tile.count(problem), splits), arguments, {"num_warps": tile.waves, **OPTIONS, **options})
@@ -79,7 +81,20 @@ def plan_gemm(problem: GemmProblem, config: Config, main_loop: Any, options: Map
     if partial:
         planner.scratch["partials"] = 4 * splits * math.prod(problem.out.shape)
         width = _SUMS_PER_LANE * lanes
-        arguments = (partials, *a_scales, a, *w_scales, w, *outputs, problem.m, problem.n, splits, lanes, width)
+        arguments = (
+            partials,
+            a_scale,
+            *a_strides[:2],
+            a,
+            *w_scales,
+            w,
+            *outputs,
+            problem.m,
+            problem.n,
+            splits,
+            lanes,
+            width,
+        )
         grid = (problem.batch * problem.m * ceil_div(problem.n, width),)
         launches.append(Launch(add_splits, grid, arguments, {"num_warps": 1, **OPTIONS}))
     return Plan(tuple(launches), planner.scratch)

@@ -74,9 +74,15 @@ class Operand:
 
 
 @gluon.jit
-def row_scales(scales: gl.tuple, rows: gl.tensor, real: gl.tensor, TYPE: gl.constexpr) -> gl.tuple:
-    """`split_scale` of scales that cover whole rows, given as an address and a stride."""
-    return split_scale(decode(gl.load(scales[0] + rows * scales[1], real, 0), TYPE))
+def load_lines(source: gl.tuple, lines: gl.tensor, count: gl.tensor) -> gl.tensor:
+    """From an address and a stride. Lines past the end repeat the last, since a mask would cost a branch each."""
+    return gl.load(source[0] + gl.minimum(lines, count - 1) * source[1])
+
+
+@gluon.jit
+def row_scales(scales: gl.tuple, rows: gl.tensor, count: gl.tensor, TYPE: gl.constexpr) -> gl.tuple:
+    """`split_scale` of scales that cover whole rows."""
+    return split_scale(decode(load_lines(scales, rows, count), TYPE))
 
 
 @gluon.jit

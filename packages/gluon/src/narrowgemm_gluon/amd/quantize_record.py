@@ -70,7 +70,7 @@ class MxQuantizer(QuantizeKernel[Strip]):
         assert out.scale is not None
         arguments = (
             *(Pointer("x", x.dtype), x.strides[:2], Pointer("data", torch.uint8), out.data.strides[:2]),
-            *(Pointer("scale", torch.uint8), out.scale.strides[:2], x.shape[1], x.shape[2] // _BLOCK),
+            *(Pointer("scale", torch.uint8), *out.scale.strides[:2], x.shape[1], x.shape[2] // _BLOCK),
             *(Coding.of(problem.format, problem.rounding), problem.rounding in ("floor", "even")),
             *(out.layout != "plain", config.rows, config.blocks),
         )

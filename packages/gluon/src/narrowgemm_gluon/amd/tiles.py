@@ -48,9 +48,9 @@ def _cost(problem: GemmProblem, steps: int, config: Config) -> float:
     """A rough time, in rows of one step loaded by the busiest processor. It was not fitted to timings."""
     tile = config.tile
     rounds = ceil_div(tile.count(problem) * config.splits, problem.processors)
-    # A prefill tile's matrix work matches its loads at 256 by 256; a decode tile does not overlap the two.
-    loads, arithmetic = min(tile.m, problem.m) + tile.n, tile.m * tile.n / 128
-    step = loads + arithmetic if tile.decodes else max(loads, arithmetic)
+    arithmetic = tile.m * tile.n / 128  # it matches the loads at 256 by 256
+    # A decode tile fetches only the rows that exist, and does not overlap its own loads and arithmetic.
+    step = min(tile.m, problem.m) + tile.n + arithmetic if tile.decodes else max(tile.m + tile.n, arithmetic)
     main = rounds * (ceil_div(steps, config.splits) + _FLOOR_STEPS) * step
     if config.splits == 1:
         return main

@@ -5,13 +5,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd.gfx1250 import tdm, wmma, wmma_scaled
 from triton.experimental.gluon.language.amd.hint import sched_barrier
 
-from ..amd.limits import LONGEST_STRIDE
 from ..amd.operands import Operand, sum_type
 from ..amd.sides import Side
 from ..amd.tiles import Tile
 from .staging import Ring, fetch, make_ring, slots
-
-_LONGEST_K = gl.constexpr(LONGEST_STRIDE)
 
 
 @gluon.constexpr_function
@@ -25,7 +22,7 @@ def _sums_layout(side: Side, tile: Tile, packed: bool) -> gl.amd.AMDWMMALayout:
 
 @gluon.jit
 def _fill(
-    a: Operand, w: Operand, start: gl.tensor, stop: gl.tensor, TILE: gl.constexpr, STEPS: gl.constexpr
+    a: Operand, w: Operand, start: gl.tensor, length: gl.tensor, TILE: gl.constexpr, STEPS: gl.constexpr
 ) -> gl.tuple:
     """Both rings, with their first `STEPS` in flight."""
     PARENT: gl.constexpr = _sums_layout(a.SIDE, TILE, True)
@@ -33,7 +30,7 @@ def _fill(
     w_ring = make_ring(w, start, TILE.n, TILE.stages, gl.DotOperandLayout(1, PARENT, 16))
     streams = a_ring.streams + w_ring.streams
     for step in gl.static_range(STEPS):
-        fetch(streams, slots(streams, step), step, stop - start)
+        fetch(streams, slots(streams, step), step, length)
     return a_ring, w_ring
 
 
@@ -48,12 +45,12 @@ def _multiply(a: gl.tuple, w: gl.tuple, total: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def decode_loop(a: Operand, w: Operand, start: gl.tensor, stop: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
+def decode_loop(a: Operand, w: Operand, start: gl.tensor, length: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
     """Bound by memory: every stage but the one being read is in flight."""
     STEP: gl.constexpr = a.SIDE.step
     AHEAD: gl.constexpr = TILE.stages - 1
-    a_ring, w_ring = _fill(a, w, start, stop, TILE, AHEAD)
-    streams, length = a_ring.streams + w_ring.streams, stop - start
+    a_ring, w_ring = _fill(a, w, start, length, TILE, AHEAD)
+    streams = a_ring.streams + w_ring.streams
     total = gl.zeros((TILE.m, TILE.n), sum_type(a.SIDE), _sums_layout(a.SIDE, TILE, False))
     stage, spent = 0, slots(streams, AHEAD)
     for step in range((length - 1) // STEP):
@@ -113,16 +110,13 @@ def _prefill_step(
 
 
 @gluon.jit
-def prefill_loop(a: Operand, w: Operand, start: gl.tensor, stop: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
+def prefill_loop(a: Operand, w: Operand, start: gl.tensor, length: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
     """Bound by the matrix unit: one wave to a SIMD, which multiplies its tile as four rows of two blocks."""
     STEP: gl.constexpr = a.SIDE.step
     STAGES: gl.constexpr = TILE.stages
     gl.static_assert(STAGES & (STAGES - 1) == 0)
-    a_ring, w_ring = _fill(a, w, start, stop, TILE, STAGES)
-    zeros, length = (
-        gl.zeros((TILE.m // 4, TILE.n // 2), sum_type(a.SIDE), _sums_layout(a.SIDE, TILE, False)),
-        stop - start,
-    )
+    a_ring, w_ring = _fill(a, w, start, length, TILE, STAGES)
+    zeros = gl.zeros((TILE.m // 4, TILE.n // 2), sum_type(a.SIDE), _sums_layout(a.SIDE, TILE, False))
     tdm.async_wait(STAGES - 1)
     w_left, w_right = _read_part(w_ring, 0, 0, length), _read_part(w_ring, 0, 1, length)
     parts: gl.tuple = ()
@@ -132,8 +126,7 @@ def prefill_loop(a: Operand, w: Operand, start: gl.tensor, stop: gl.tensor, TILE
         left += (_multiply(parts[i], w_left, zeros),)
     right = _multiply(parts[0], w_right, zeros), _multiply(parts[1], w_right, zeros), zeros, zeros
     state = slots(a_ring.streams + w_ring.streams, 0), parts[2:], w_right, left, right
-    # The first step whose fetch is not whole. The mask, a no-op, shows the compiler that offsets cannot overflow.
-    tail = gl.maximum((length & (_LONGEST_K - 1)) // STEP - (STAGES - 1), 1)
+    tail = gl.maximum(length // STEP - (STAGES - 1), 1)  # the first step whose fetch is not whole
     for step in range(1, tail):
         state = _prefill_step(a_ring, w_ring, state, step, None, STAGES)
     for step in range(tail, gl.cdiv(length, STEP)):

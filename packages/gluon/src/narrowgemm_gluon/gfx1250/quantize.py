@@ -15,10 +15,10 @@ def _padded(rows: int, columns: int, element_bits: int) -> gl.PaddedSharedLayout
     return gl.PaddedSharedLayout.with_identity_for([[columns, 128 // element_bits]], [rows, columns], [1, 0])
 
 
-@gluon.jit(do_not_specialize=["rows", "scale_strides"])
+@gluon.jit(do_not_specialize=["rows", "scale_matrix"])
 def quantize_mx(
     x: gl.tensor, x_strides: gl.tuple, data: gl.tensor, data_strides: gl.tuple, scale: gl.tensor,
-    scale_strides: gl.tuple, rows: gl.tensor, blocks: gl.tensor,
+    scale_matrix: gl.tensor, scale_row: gl.tensor, rows: gl.tensor, blocks: gl.tensor,
     CODING: gl.constexpr, CLIPS: gl.constexpr, TILED: gl.constexpr, ROWS: gl.constexpr, BLOCKS: gl.constexpr,
 ) -> None:  # fmt: skip
     """A workgroup takes `BLOCKS` of `ROWS` rows, encoding one tile while the next arrives and the last leaves."""
@@ -32,7 +32,7 @@ def quantize_mx(
     rows, blocks = gl.maximum(rows - top, 0).to(gl.int32), gl.minimum(blocks - left, BLOCKS)
     words = (x + matrix * x_strides[0] + top * x_strides[1] + left * 32).to(gl.pointer_type(gl.uint32))
     data += matrix * data_strides[0] + top * data_strides[1] + left * BYTES
-    scale += matrix * scale_strides[0]
+    scale += matrix * scale_matrix
     source = tdm.make_tensor_descriptor(
         words, (rows, blocks * WORDS), (x_strides[1] // (32 // WORDS), 1), (ROWS, _WIDTH * WORDS), INPUT
     )
@@ -58,9 +58,9 @@ def quantize_mx(
         real = (row < rows) & (block < blocks)
         if TILED:
             row += (top % 32).to(gl.int32)
-            corner = scale + top // 32 * 32 * scale_strides[1] + left * 32
+            corner = scale + top // 32 * 32 * scale_row + left * 32
             store_scales(corner, block // 4 * 128 + row * 4 + block % 4, scale_codes, real, block // 4 * 4 < blocks)
         else:
-            buffer_store(scale_codes, scale + top * scale_strides[1] + left, row * scale_strides[1] + block, real)
+            buffer_store(scale_codes, scale + top * scale_row + left, row * scale_row + block, real)
         tdm.async_wait(2)  # a wave's transfers finish in order, so only this turn's two are left
     tdm.async_wait(0)

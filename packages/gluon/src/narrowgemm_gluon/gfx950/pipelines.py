@@ -52,20 +52,20 @@ def _multiply(a: gl.tuple, w: gl.tuple, total: gl.tensor, A: gl.constexpr, W: gl
 
 
 @gluon.jit
-def decode_loop(a: Operand, w: Operand, start: gl.tensor, stop: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
+def decode_loop(a: Operand, w: Operand, start: gl.tensor, length: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
     """Bound by memory: every stage but the one being read is in flight."""
     STEP: gl.constexpr = a.SIDE.step
-    a_ring = make_ring(a, stop, 0, TILE.m, TILE.stages, _operand_layout(0, a.SIDE, w.SIDE, TILE, TILE.m))
-    w_ring = make_ring(w, stop, 0, TILE.n, TILE.stages, _operand_layout(1, a.SIDE, w.SIDE, TILE, TILE.m))
+    a_ring = make_ring(a, start, length, 0, TILE.m, TILE.stages, _operand_layout(0, a.SIDE, w.SIDE, TILE, TILE.m))
+    w_ring = make_ring(w, start, length, 0, TILE.n, TILE.stages, _operand_layout(1, a.SIDE, w.SIDE, TILE, TILE.m))
     a_exponents, w_exponents = a_ring.row_exponents(), w_ring.row_exponents()
     for ahead in gl.static_range(TILE.stages - 1):
-        w_ring.fetch(ahead, start + ahead * STEP, False)
-        a_ring.fetch(ahead, start + ahead * STEP, False)
+        w_ring.fetch(ahead, ahead * STEP, False)
+        a_ring.fetch(ahead, ahead * STEP, False)
         async_copy.commit_group()
     total = gl.zeros((TILE.m, TILE.n), sum_type(a.SIDE), a_ring.LAYOUT.parent)
     stage, free = 0, TILE.stages - 1
-    last = stop - 1 - (stop - 1) % STEP
-    for k in range(start, last, STEP):
+    last = (length - 1) // STEP * STEP
+    for k in range(0, last, STEP):
         async_copy.wait_group(TILE.stages - 2)
         w_ring.fetch(free, k + (TILE.stages - 1) * STEP, False)
         a_ring.fetch(free, k + (TILE.stages - 1) * STEP, False)
@@ -107,31 +107,40 @@ def _prefill_step(
 
 
 @gluon.jit
-def prefill_loop(a: Operand, w: Operand, start: gl.tensor, stop: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
+def _blocks(total: gl.tensor) -> gl.tuple:
+    """128 columns at a time: beside the sums there is no room for a wider epilogue."""
+    blocks: gl.tuple = ()
+    for j in gl.static_range(total.shape[1] // 128):
+        blocks += (gl.amd.slice(total, [total.shape[0], 128], [0, 128 * j]),)
+    return blocks
+
+
+@gluon.jit
+def prefill_loop(a: Operand, w: Operand, start: gl.tensor, length: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
     """Bound by the matrix unit: each SIMD's two waves take turns, one multiplying while the other loads."""
     gl.static_assert(TILE.stages == 2 and gl.num_warps() == 8)
     STEP: gl.constexpr = a.SIDE.step
     HALF: gl.constexpr = TILE.m // 2
-    upper = make_ring(a, stop, 0, HALF, 2, _operand_layout(0, a.SIDE, w.SIDE, TILE, HALF))
-    lower = make_ring(a, stop, HALF, HALF, 2, upper.LAYOUT)
-    weights = make_ring(w, stop, 0, TILE.n, 2, _operand_layout(1, a.SIDE, w.SIDE, TILE, HALF))
+    upper = make_ring(a, start, length, 0, HALF, 2, _operand_layout(0, a.SIDE, w.SIDE, TILE, HALF))
+    lower = make_ring(a, start, length, HALF, HALF, 2, upper.LAYOUT)
+    weights = make_ring(w, start, length, 0, TILE.n, 2, _operand_layout(1, a.SIDE, w.SIDE, TILE, HALF))
     rings, exponents = (upper, lower, weights), (upper.row_exponents(), lower.row_exponents(), weights.row_exponents())
     for ahead in gl.static_range(2):
-        weights.fetch(ahead, start + ahead * STEP, False)
-        upper.fetch(ahead, start + ahead * STEP, False)
+        weights.fetch(ahead, ahead * STEP, False)
+        upper.fetch(ahead, ahead * STEP, False)
         async_copy.commit_group()
         if ahead == 0:
-            lower.fetch(0, start, False)
+            lower.fetch(0, 0, False)
             async_copy.commit_group()
     zeros = gl.zeros((HALF, TILE.n), sum_type(a.SIDE), upper.LAYOUT.parent)
     totals = (zeros, zeros)
     # Steps go in pairs, with constant LDS addresses and no masks along K, while all that they fetch is whole.
-    tail = start + gl.maximum((stop - start) // (2 * STEP) - 1, 0) * (2 * STEP)
+    tail = gl.maximum(length // (2 * STEP) - 1, 0) * (2 * STEP)
     async_copy.wait_group(2)
-    for fetched in range(start + 2 * STEP, tail + 2 * STEP, 2 * STEP):  # counting these spares an addition per address
+    for fetched in range(2 * STEP, tail + 2 * STEP, 2 * STEP):  # counting these spares an addition per address
         totals = _prefill_step(rings, exponents, totals, 0, fetched - 2 * STEP, STEP, True)
         totals = _prefill_step(rings, exponents, totals, 1, fetched - STEP, STEP, True)
-    for step in range(gl.cdiv(stop - tail, STEP)):
+    for step in range(gl.cdiv(length - tail, STEP)):
         totals = _prefill_step(rings, exponents, totals, step & 1, tail + step * STEP, STEP, False)
     async_copy.wait_group(0)
-    return (totals[0],), (totals[1],)
+    return _blocks(totals[0]), _blocks(totals[1])

@@ -7,10 +7,10 @@ from triton.experimental.gluon.language.amd.cdna4 import buffer_load, buffer_sto
 from ..amd.mx_encoding import encode_blocks, locate, store_scales
 
 
-@gluon.jit(do_not_specialize=["rows", "scale_strides"])
+@gluon.jit(do_not_specialize=["rows", "scale_matrix"])
 def quantize_mx(
     x: gl.tensor, x_strides: gl.tuple, data: gl.tensor, data_strides: gl.tuple, scale: gl.tensor,
-    scale_strides: gl.tuple, rows: gl.tensor, blocks: gl.tensor,
+    scale_matrix: gl.tensor, scale_row: gl.tensor, rows: gl.tensor, blocks: gl.tensor,
     CODING: gl.constexpr, CLIPS: gl.constexpr, TILED: gl.constexpr, ROWS: gl.constexpr, BLOCKS: gl.constexpr,
 ) -> None:  # fmt: skip
     gl.static_assert(BLOCKS == 8)  # the width of a tile of scales
@@ -29,13 +29,13 @@ def quantize_mx(
 
     row = gl.arange(0, ROWS, gl.SliceLayout(1, scale_codes.type.layout))[:, None]
     block = gl.arange(0, BLOCKS, gl.SliceLayout(0, scale_codes.type.layout))[None, :]
-    real, corner = (row < rows) & (block < blocks), scale + matrix * scale_strides[0]
+    real, corner = (row < rows) & (block < blocks), scale + matrix * scale_matrix
     if TILED:
         row += (top % 32).to(gl.int32)
-        corner += top // 32 * 32 * scale_strides[1] + left * 32
+        corner += top // 32 * 32 * scale_row + left * 32
         store_scales(corner, block % 4 * 64 + row % 16 * 4 + block // 4 * 2 + row // 16, scale_codes, real, None)
     else:
-        buffer_store(scale_codes, corner + top * scale_strides[1] + left, row * scale_strides[1] + block, real)
+        buffer_store(scale_codes, corner + top * scale_row + left, row * scale_row + block, real)
 
 
 @gluon.jit

@@ -61,19 +61,20 @@ def _int4_word_layout(layout: gl.DistributedLinearLayout, index: int) -> gl.Dist
 
 @aggregate
 class Ring:
-    """LDS stages for `ROWS` rows of a tile, from its row `FIRST` on. `k` and `stop` count elements."""
+    """LDS stages for `ROWS` rows of a tile, from its row `FIRST` on. `k` counts elements from `start`, up to `length`."""
 
     operand: Operand
     data: gl.shared_memory_descriptor
     scales: gl.base_value
-    stop: gl.tensor
+    start: gl.tensor
+    length: gl.tensor
     FIRST: gl.constexpr
     ROWS: gl.constexpr
     LAYOUT: gl.constexpr
 
     @gluon.jit
     def fetch(self, stage: gl.tensor, k: gl.tensor, WHOLE: gl.constexpr) -> None:
-        """Start loading the step at `k`, which lies before `stop` if it is `WHOLE`."""
+        """Start loading the step at `k`, which lies within `length` if it is `WHOLE`."""
         SIDE: gl.constexpr = self.operand.SIDE
         PER_BYTE: gl.constexpr = SIDE.step // SIDE.step_bytes
         ACROSS: gl.constexpr = SIDE.step_bytes // 16
@@ -83,18 +84,18 @@ class Ring:
         if SIDE.shuffled:
             row, chunk = self.FIRST + place // (16 * ACROSS) * 16 + place % 16, place // 16 % ACROSS
             source = row // 16 * 16 * chunks_per_row + chunk * 16 + row % 16
-            start = self.operand.data + k * (16 // PER_BYTE)
+            corner = self.operand.data + self.start * (16 // PER_BYTE) + k * (16 // PER_BYTE)
         else:
             row, chunk = self.FIRST + place // ACROSS, place % ACROSS
             for bit in gl.static_range(4):
                 chunk ^= (row >> bit & 1) * _swizzle(SIDE.step_bytes, bit)
             source = row * chunks_per_row + chunk
-            start = self.operand.data + (k >> (PER_BYTE - 1))
+            corner = self.operand.data + (self.start >> (PER_BYTE - 1)) + (k >> (PER_BYTE - 1))
         wanted = row < gl.minimum(self.operand.rows, self.FIRST + self.ROWS)
         if not WHOLE:
-            wanted &= chunk * (16 * PER_BYTE) < self.stop - k
+            wanted &= chunk * (16 * PER_BYTE) < self.length - k
         offsets = source[:, None] * 16 + gl.arange(0, 16, gl.SliceLayout(0, LAYOUT))[None, :]
-        async_copy.buffer_load_to_shared(self.data.index(stage), gl.multiple_of(start, 16), offsets, wanted[:, None])
+        async_copy.buffer_load_to_shared(self.data.index(stage), corner, offsets, wanted[:, None])
         if SIDE.scaling == "mx" or SIDE.scaling == "group":
             self._fetch_scales(stage, k, WHOLE)
 
@@ -103,24 +104,24 @@ class Ring:
         operand = self.operand
         SIDE: gl.constexpr = operand.SIDE
         place = gl.arange(0, self.scales.shape[1], gl.BlockedLayout([1], [64], [gl.num_warps()], [0]))
-        start, ahead = operand.scale_words(), 0
+        corner, ahead = operand.scale_words(), 0
         if SIDE.scaling == "group":
             row = self.FIRST + place
             offsets = row // SIDE.block_rows * operand.scale_row_stride
-            word = (k >> 7) * operand.scale.dtype.element_ty.primitive_bitwidth >> 5
-            start += word.to(gl.int64) * operand.scale_word_stride
+            word = ((self.start + k) >> 7) * operand.scale.dtype.element_ty.primitive_bitwidth >> 5
+            corner += word.to(gl.int64) * operand.scale_word_stride
         elif SIDE.tiled_scales:
             row = self.FIRST + place // 64 * 32
             offsets = row * operand.scale_row_stride + place % 64
-            start += k >> 2
+            corner = corner + (self.start >> 2) + (k >> 2)
         else:
             row, ahead = self.FIRST + place // 2, place % 2 * 128
             offsets = row * operand.scale_row_stride + place % 2
-            start += k >> 7
+            corner = corner + (self.start >> 7) + (k >> 7)
         wanted = row < gl.minimum(operand.rows, self.FIRST + self.ROWS)
         if not WHOLE:
-            wanted &= ahead < self.stop - k
-        async_copy.buffer_load_to_shared(self.scales.index(stage), start, offsets, wanted)
+            wanted &= ahead < self.length - k
+        async_copy.buffer_load_to_shared(self.scales.index(stage), corner, offsets, wanted)
 
     @gluon.jit
     def _elements(self, stage: gl.tensor) -> gl.tensor:
@@ -149,7 +150,7 @@ class Ring:
         tile = self.scales.index(stage).reinterpret(gl.uint8, [HELD, 8], _mx_scale_layout(self.operand.SIDE, HELD))
         codes = async_copy.load_shared_relaxed(tile.slice(0, self.ROWS), LAYOUT)
         if not WHOLE:
-            codes = without_padding(codes, self.stop - k)
+            codes = without_padding(codes, self.length - k)
         return codes
 
     @gluon.jit
@@ -160,7 +161,7 @@ class Ring:
         COUNT: gl.constexpr = 1 if self.operand.SIDE.block_rows >= self.ROWS else self.ROWS
         words = async_copy.load_shared_relaxed(self.scales.index(stage).slice(0, COUNT), LAYOUT)
         words = words.broadcast_to(self.ROWS)
-        codes = (words >> ((k >> 7) * TYPE.primitive_bitwidth & 31)).to(TYPE)
+        codes = (words >> (((self.start + k) >> 7) * TYPE.primitive_bitwidth & 31)).to(TYPE)
         return split_scale(decode(codes, self.operand.SIDE.scale))
 
     @gluon.jit
@@ -171,7 +172,7 @@ class Ring:
             BLOCKS: gl.constexpr = get_mfma_scale_layout(self.LAYOUT, [self.ROWS, 4])
             rows = self.FIRST + gl.arange(0, self.ROWS, gl.SliceLayout(1, BLOCKS))
             scales = operand.scale, operand.scale_row_stride
-            codes = row_scales(scales, operand.top + rows, rows < operand.rows, operand.SIDE.scale)[0]
+            codes = row_scales(scales, operand.top + rows, operand.top + operand.rows, operand.SIDE.scale)[0]
         return (codes,)
 
     @gluon.jit
@@ -196,7 +197,8 @@ class Ring:
 @gluon.jit
 def make_ring(
     operand: Operand,
-    stop: gl.tensor,
+    start: gl.tensor,
+    length: gl.tensor,
     FIRST: gl.constexpr,
     ROWS: gl.constexpr,
     STAGES: gl.constexpr,
@@ -209,4 +211,4 @@ def make_ring(
     if SIDE.scaling == "mx" or SIDE.scaling == "group":
         WORDS: gl.constexpr = max(ROWS * (2 if SIDE.scaling == "mx" else 1), THREADS)
         scales = gl.allocate_shared_memory(gl.int32, [STAGES, WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return Ring(operand, data, scales, stop, FIRST, ROWS, LAYOUT)
+    return Ring(operand, data, scales, start, length, FIRST, ROWS, LAYOUT)
