@@ -14,6 +14,7 @@ ACCUMULATORS = {
     "float64": 2.0**-23,
     "int32": 2.0**-22,
     "float32": 2.0**-18,
+    "hopper_float32": 2.0**-13,
     "hopper_fp8": 2.0**-7,
     "hopper_fp8_fast": 2.0**-2,
 }

@@ -15,7 +15,7 @@ _PANEL_ELEMENTS = 1 << 22
 
 
 def _gated(x: Doubles, gate: Doubles) -> Doubles:
-    return x / (1 + np.exp(-gate))
+    return np.asarray(x / (1 + np.exp(-gate)))
 
 
 ACTIVATIONS: dict[str, Callable[[Doubles], Doubles]] = {
@@ -33,7 +33,7 @@ def _panels(operand: Operand, matrix: int, scaled: bool) -> Iterator[tuple[slice
             first = matrix * height
             yield rows, operand.rows(slice(first + rows.start, first + rows.stop), scaled=scaled)
         else:
-            yield rows, operand[(*np.unravel_index(matrix, operand.shape[:-2]), rows)].astype(np.float64)
+            yield rows, operand[tuple(map(int, np.unravel_index(matrix, operand.shape[:-2])))][rows].astype(np.float64)
 
 
 def contract(a: Operand, w: Operand, multiply: Callable[[Doubles, Doubles], Doubles], scaled: bool = True) -> Doubles:

@@ -14,7 +14,7 @@ def pack_nibbles(codes: Bytes) -> Bytes:
     """[..., K] codes to [..., K/2] bytes, the even element in the low nibble."""
     if codes.shape[-1] % 2:
         raise ValueError(f"K is {codes.shape[-1]}, but 4-bit data packs two to a byte; use an even K")
-    return codes[..., 0::2] | (codes[..., 1::2] << 4)
+    return codes[..., 0::2] | (codes[..., 1::2] << np.uint8(4))
 
 
 def unpack_nibbles(data: Bytes) -> Bytes:
@@ -51,7 +51,7 @@ class Int4Packing:
         lines = values if self.axis == "K" else values.T
         padded = np.pad(lines.astype(np.int8), ((0, 0), (0, -lines.shape[1] % len(self.order))))
         runs = padded.reshape(len(padded), padded.shape[1] // len(self.order), len(self.order))
-        codes = (runs[..., self.order] + self.excess).view(np.uint8) & 0xF
+        codes = (runs[..., self.order] + self.excess).view(np.uint8) & np.uint8(0xF)
         words = np.ascontiguousarray(pack_nibbles(codes)).view(self.dtype)[..., 0]
         return np.ascontiguousarray(words.T if self._runs_down_columns else words)
 

@@ -25,7 +25,7 @@ _MANTISSA_MASK = (1 << _MANTISSA_BITS) - 1
 
 def decode_e8m0(codes: Bytes) -> Floats:
     """2^(code - 127). Code 0 is a float32 subnormal and 255 is NaN."""
-    return codes.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
+    return np.asarray(codes.view(ml_dtypes.float8_e8m0fnu), np.float32)
 
 
 def decode_scale(stored: NDArray[Any], scale_type: str) -> Floats:
@@ -68,4 +68,5 @@ def float_scale(maxima: Floats, element: Element, scale_type: str) -> NDArray[An
     nearest = exact.astype(dtype)
     bits = nearest.view(f"u{dtype.itemsize}") + (nearest.astype(np.float32) < exact)
     all_ones_nan = bits.dtype.type(np.iinfo(bits.dtype).max >> 1)
-    return np.where(finite, bits, all_ones_nan).view(dtype)
+    stored: NDArray[Any] = np.where(finite, bits, all_ones_nan).view(dtype)
+    return stored
