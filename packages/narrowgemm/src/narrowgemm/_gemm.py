@@ -93,7 +93,7 @@ def multiply(
     known = _known.get(key)
     shape, dtype = known[1:] if known else check_call(a, w, bias, out, options)
     if out is None:
-        out = torch.empty(shape, dtype=dtype, device=w.data.device)
+        out = w.data.new_empty(shape, dtype=dtype)
     elif out.numel():
         check_distinct_elements(out)
         check_apart(out, inputs)

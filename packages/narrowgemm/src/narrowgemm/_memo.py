@@ -19,7 +19,7 @@ def signature(value: QTensor | torch.Tensor | None) -> Hashable:
         return None
     if isinstance(value, QTensor):
         return signature(value.data), signature(value.scale), value.format.name, value.layout, value._shape
-    return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % ALIGNMENT
+    return value.shape, value.stride(), value.dtype, value.get_device(), value.data_ptr() % ALIGNMENT
 
 
 def in_place(given: dict[str, torch.Tensor], used: dict[str, torch.Tensor]) -> bool:

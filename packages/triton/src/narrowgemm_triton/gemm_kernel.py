@@ -7,51 +7,11 @@ the sum. The matrix unit so sees products of nearly their true size, and overflo
 import triton
 import triton.language as tl
 
-from .elements import decode, unpack_nibbles
+from .elements import decode
 from .epilogue import activate
+from .tiles import load_codes, load_scales
 
 _BAND = tl.constexpr(8)  # tiles down M that run together, so that they share weights in the cache
-
-
-@triton.jit
-def _load_codes(
-    data: tl.tensor,
-    strides: tl.tuple,
-    lines: tl.tuple,
-    k: tl.tensor,
-    K: tl.tensor,
-    CODING: tl.constexpr,
-    BK: tl.constexpr,
-) -> tl.tensor:
-    matrix, rows, real = lines
-    columns = k // CODING.per_byte + tl.arange(0, BK // CODING.per_byte).to(tl.int64)
-    offsets = matrix * strides[0] + rows[:, None] * strides[1] + columns[None, :] * strides[2]
-    codes = tl.load(data + offsets, real[:, None] & (columns < K // CODING.per_byte)[None, :], 0)
-    if CODING.per_byte == 2:
-        codes = unpack_nibbles(codes)
-    return codes
-
-
-@triton.jit
-def _load_scales(
-    scale: tl.tensor,
-    strides: tl.tuple,
-    lines: tl.tuple,
-    k: tl.tensor,
-    K: tl.tensor,
-    CODING: tl.constexpr,
-    RUNS: tl.constexpr,
-    RUN: tl.constexpr,
-) -> tl.tensor:
-    """[rows, RUNS]: the scale of each run of elements from `k` on, and 1 past the edges."""
-    matrix, rows, real = lines
-    starts = k + tl.arange(0, RUNS).to(tl.int64) * RUN
-    if CODING.block_rows > 1:
-        rows //= CODING.block_rows
-    groups = starts // max(CODING.block_columns, 1)
-    inside = real[:, None] & (starts < K)[None, :]
-    codes = tl.load(scale + matrix * strides[0] + rows[:, None] * strides[1] + groups[None, :] * strides[2], inside, 0)
-    return tl.where(inside, decode(codes, CODING.scale), 1.0)
 
 
 @triton.jit
@@ -69,7 +29,7 @@ def _remainder(
     if CODING.scale == "none" or (FOLDED and CODING.scale == "e8m0"):
         remainder = tl.full(lines[1].shape, 1.0, tl.float32)
     else:
-        remainder = _load_scales(operand[2], operand[3], lines, k, K, CODING, 1, 1).reshape(lines[1].shape)
+        remainder = load_scales(operand[2], operand[3], lines, k, K, CODING, 1, 1).reshape(lines[1].shape)
         if FOLDED:
             remainder = tl.div_rn(remainder, _power_of_two(remainder))
     return remainder
@@ -85,7 +45,7 @@ def _load_tile(
     DOT: tl.constexpr,
     BK: tl.constexpr,
 ) -> tl.tensor:
-    tile = _load_codes(operand[0], operand[1], lines, k, K, CODING, BK)
+    tile = load_codes(operand[0], operand[1], lines, k, K, CODING, BK)
     if tl.int8 == DOT:
         tile = tile.to(tl.int8, bitcast=True)
     elif CODING.scale != "none":
@@ -93,7 +53,7 @@ def _load_tile(
         if tl.float16 != DOT:
             LOWEST_BIT: tl.constexpr = CODING.block_columns & -CODING.block_columns
             RUN: tl.constexpr = BK if LOWEST_BIT == 0 else min(BK, LOWEST_BIT)
-            power = _load_scales(operand[2], operand[3], lines, k, K, CODING, BK // RUN, RUN)
+            power = load_scales(operand[2], operand[3], lines, k, K, CODING, BK // RUN, RUN)
             if CODING.scale != "e8m0":
                 power = _power_of_two(power)
             tile = (tile.reshape(tile.shape[0], BK // RUN, RUN) * power[:, :, None]).reshape(tile.shape[0], BK)

@@ -11,61 +11,10 @@ from triton.backends.compiler import GPUTarget
 
 from narrowgemm.backend import Tensors
 
+from .arguments import Descriptor, Pointer
+from .relaunch import Relaunch, relauncher
 
-@dataclass(frozen=True)
-class Pointer:
-    """The address of one of the plan's tensors, as elements of `dtype`."""
-
-    name: str
-    dtype: torch.dtype
-
-    def bind(self, tensors: Tensors) -> torch.Tensor:
-        tensor = tensors[self.name].detach()
-        return tensor if tensor.dtype == self.dtype else tensor.view(self.dtype)
-
-
-@dataclass(frozen=True)
-class Descriptor:
-    """A host-side TMA or TDM descriptor. `kind` is the architecture's `TensorDescriptor` class."""
-
-    kind: Any
-    pointer: Pointer
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    block: tuple[int, ...]
-    layout: Any
-
-    def bind(self, tensors: Tensors) -> Any:
-        base = self.pointer.bind(tensors)
-        return self.kind(base, list(self.shape), list(self.strides), list(self.block), self.layout)
-
-
-class _Relaunch:
-    """Calls a compiled kernel's handle, skipping Triton's per-call specialization.
-
-    That is sound because a plan belongs to one problem, which fixes every size, stride and alignment.
-    """
-
-    def __init__(self, launch: "Launch", compiled: Any, bound: list[Any]) -> None:
-        self.run = compiled[(*launch.grid, 1, 1)[:3]]
-        self.arguments = [
-            None if isinstance(argument, Pointer | Descriptor) else argument for argument in launch.arguments
-        ]
-        self.pointers = [(i, arg.name) for i, arg in enumerate(launch.arguments) if isinstance(arg, Pointer)]
-        self.descriptors = [
-            (i, arg.pointer.name, arg.kind, vars(bound[i]) | {"base": None})
-            for i, arg in enumerate(launch.arguments)
-            if isinstance(arg, Descriptor)
-        ]
-
-    def __call__(self, tensors: Tensors) -> None:
-        arguments = self.arguments.copy()
-        for index, name in self.pointers:
-            arguments[index] = tensors[name].data_ptr()
-        for index, name, kind, fields in self.descriptors:
-            arguments[index] = descriptor = kind.__new__(kind)
-            vars(descriptor).update(fields, base=tensors[name])
-        self.run(*arguments)
+__all__ = ["Descriptor", "Launch", "Pointer"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,18 +28,18 @@ class Launch:
     grid: tuple[int, ...]
     arguments: tuple[Any, ...]
     options: Mapping[str, Any] = field(default_factory=dict)
-    _handles: dict[torch.device, _Relaunch] = field(default_factory=dict, init=False, repr=False)
+    _handles: dict[int, Relaunch] = field(default_factory=dict, init=False, repr=False)
 
     def __call__(self, tensors: Tensors) -> None:
-        device = next(iter(tensors.values())).device
+        device = next(iter(tensors.values())).get_device()
         relaunch = self._handles.get(device)
         if relaunch is not None:
             relaunch(tensors)
             return
         bound = self._bound(tensors)
         compiled = self.function[self.grid](*bound, **self.options)
-        if device.type == "cuda":
-            self._handles[device] = _Relaunch(self, compiled, bound)
+        if device >= 0:
+            self._handles[device] = relauncher(compiled, (*self.grid, 1, 1)[:3], self.arguments, bound, device)
 
     def compile(self, target: str) -> Any:
         """Triton's `CompiledKernel` for a target that need not be here, with every pointer aligned."""

@@ -2,27 +2,11 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .elements import decode, encode, encode_e2m1, pack_nibbles
+from .overlap import follow_predecessor
 from .scaling import choose_scale, divide_by_own_scale, is_finite, larger
-
-
-@triton.jit
-def _follow_predecessor(OVERLAP: tl.constexpr) -> None:
-    """Hopper can start a kernel early. Releasing the next one lets a GEMM fetch its weights meanwhile."""
-    if OVERLAP:
-        gdc_wait()
-        gdc_launch_dependents()
-
-
-@triton.jit
-def _locate(R: tl.tensor, K: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    """This program's tile: its matrix, its rows, which of those exist, and its first column."""
-    down, across = ((R - 1) // ROWS + 1).to(tl.int32), (K - 1) // COLUMNS + 1
-    band = tl.program_id(0) // across
-    rows = (band % down).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    return (band // down).to(tl.int64), rows, rows < R, (tl.program_id(0) % across).to(tl.int64) * COLUMNS
+from .tiles import locate
 
 
 @triton.jit
@@ -91,8 +75,8 @@ def quantize_groups(
     CODING: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each run is one scale's group."""
-    _follow_predecessor(OVERLAP)
-    tile = _locate(R, K, ROWS, RUNS * RUN)
+    follow_predecessor(OVERLAP)
+    tile = locate(R, K, ROWS, RUNS * RUN)
     values = _load_runs(x, x_strides, tile, K, RUNS, RUN)
     maximum = tl.reduce(tl.abs(values), 2, larger)
     scale_codes = choose_scale(maximum, CODING)
@@ -110,9 +94,9 @@ def quantize_rows(
     CODING: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row stays in registers as separate runs, since one tensor would round K up to a power of two."""
-    _follow_predecessor(OVERLAP)
-    matrix, rows, real, first = _locate(R, K, ROWS, RUNS * RUN)
-    runs = ()
+    follow_predecessor(OVERLAP)
+    matrix, rows, real, first = locate(R, K, ROWS, RUNS * RUN)
+    runs: tl.tuple = ()
     for i in tl.static_range(RUNS):
         runs += (_load_runs(x, x_strides, (matrix, rows, real, tl.full((), i * RUN, tl.int64)), K, 1, RUN),)
     sizes = tl.abs(runs[0])
@@ -133,7 +117,7 @@ def find_run_maxima(
     ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     """`maxima` is dense: [batch, R, runs in a row]."""
-    tile, across = _locate(R, K, ROWS, RUNS * RUN), (K - 1) // RUN + 1
+    tile, across = locate(R, K, ROWS, RUNS * RUN), (K - 1) // RUN + 1
     addresses, exists = _run_addresses(maxima, (R.to(tl.int64) * across, across, 1), tile, K, RUNS, RUN)
     tl.store(addresses, tl.reduce(tl.abs(_load_runs(x, x_strides, tile, K, RUNS, RUN)), 2, larger), exists)
 
@@ -168,7 +152,7 @@ def encode_by_scales(
     CODING: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, STATIC: tl.constexpr,
 ) -> None:  # fmt: skip
     """No run straddles two scales."""
-    tile = _locate(R, K, ROWS, RUNS * RUN)
+    tile = locate(R, K, ROWS, RUNS * RUN)
     matrix, rows, real, first = tile
     starts = first + tl.arange(0, RUNS) * RUN
     blocks = (matrix, rows // max(CODING.block_rows, 1))

@@ -33,15 +33,14 @@ def check_runnable(choice: Choice, device: torch.device, settings: Settings) -> 
 
 
 def run(choice: Choice, inputs: dict[str, torch.Tensor], outputs: dict[str, torch.Tensor], settings: Settings) -> None:
-    plan, tensors = choice.plan, inputs | outputs
-    device = next(iter(outputs.values())).device
-    for name, size in plan.scratch.items():
-        tensors[name] = torch.empty(size, dtype=torch.uint8, device=device)
+    tensors, written = inputs | outputs, next(iter(outputs.values()))
+    for name, size in choice.plan.scratch.items():
+        tensors[name] = written.new_empty(size, dtype=torch.uint8)
     if settings.emulated:
         with emulator().read_only(*inputs.values()):
             _launch(choice, tensors)
-    elif device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
+    elif written.is_cuda and written.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(written.device):
             _launch(choice, tensors)
     else:
         _launch(choice, tensors)
