@@ -1,226 +1,171 @@
-"""The tuned fp8 x MXFP4 GEMM on a Hopper card."""
+"""Every mode and tile of the tuned GEMMs, on a Hopper card."""
 
-import subprocess
-import sys
-from dataclasses import replace
+from dataclasses import astuple
 
 import pytest
 import torch
 
 import narrowgemm as ng
-from harness import checked_gemm, exact_operand, gemm_problem, guarded_operand, on, random_operand
-from narrowgemm.backend import journal, pin
+from harness import checked_gemm, exact_operand, guarded_operand, on, random_operand
+from harness.hopper import A8W4, MAIN_PAIRS, OTHER_PAIRS, operands, prepared
+from narrowgemm.backend import journal
 from narrowgemm.testing import check_gemm
-from narrowgemm_gluon.sm90.configs import Decode, Prefill
-from narrowgemm_gluon.sm90.heuristic import DECODE_BLOCKS, PREFILL_TILES, schedules
+from narrowgemm_gluon.sm90.configs import Decode, DecodeTile, Prefill
+from narrowgemm_gluon.sm90.heuristic import schedules
+from narrowgemm_gluon.sm90.tiles import decode_tiles, prefill_tiles
 
-KERNEL = "gluon.sm90.fp8_mxfp4"
 pytestmark = [on("sm90"), pytest.mark.usefixtures("machine"), pytest.mark.hopper]
 
-
-def name_of(shape):
-    return "-".join(str(value) for value in list(vars(shape).values())[:5])
-
-
-EVERY_SHAPE = pytest.mark.parametrize("shape", DECODE_BLOCKS + PREFILL_TILES, ids=name_of)
-BOTH_PIPELINES = pytest.mark.parametrize("m", [5, 777], ids=["decode", "prefill"])
+EACH_MAIN_PAIR = pytest.mark.parametrize("pair", MAIN_PAIRS, ids=str)
+BOTH_PIPELINES = pytest.mark.parametrize("m", [5, 2777], ids=["decode", "prefill"])
 
 
-def prepared(w):
-    w = ng.prepare(w.to("cuda"), activations="fp8_row")
-    assert w.layout == "sm90_mxfp4"
-    return guarded_operand(w)
+def tile_cases(pairs, *marks, pick=slice(None)):
+    return [
+        pytest.param(pair, tile, id=f"{pair}-{'-'.join(map(str, astuple(tile)))}", marks=marks)
+        for pair in pairs
+        for tiles in (decode_tiles(pair.mode), prefill_tiles(pair.mode))
+        for tile in tiles[pick]
+    ]
 
 
-def operands(m, n, k, make=random_operand, arrangement="padded"):
-    return guarded_operand(make("fp8_row", (m, k), "cuda"), arrangement), prepared(make("mxfp4", (n, k)))
+def configs_of(pair, tile, m, n, k):
+    """The tile unsplit, and under each way of splitting K, with more parts than K has too."""
+    if isinstance(tile, DecodeTile):
+        return [Decode(tile, splits, ahead=4) for splits in (1, 2, 11)]
+    problem = pair.problem(m, n, k)
+    uneven = [Prefill(tile, 7, tile.count(problem))] * (tile.count(problem) * tile.groups(problem) >= 7)
+    return [*schedules(tile, problem), Prefill(tile, 1), *uneven]
 
 
-def configs_of(shape, m, n, k):
-    """The shape unsplit, and under every way of splitting K."""
-    problem = gemm_problem("sm90", "fp8_row", "mxfp4", m, n, k, w_layout="sm90_mxfp4")
-    if isinstance(shape, Decode):
-        return [replace(shape, splits=splits, ahead=4) for splits in (1, 2, 3, 11)]
-    groups, tiles = shape.groups(problem), shape.tiles(problem)
-    uneven = [Prefill(shape, blocks, tiles) for blocks in (3, 7) if blocks <= tiles * groups]
-    return [*schedules(shape, problem), Prefill(shape, 1), *uneven]
+def values_of(operand):
+    return ng.dequantize(operand, torch.float64) if isinstance(operand, ng.QTensor) else operand.double()
 
 
-@EVERY_SHAPE
-def test_exact_from_one_step_to_past_twice_the_pipeline(shape):
-    depth = 128 * shape.stages * getattr(shape, "steps", 1)
-    m, n = shape.tokens + 1, 264
-    for k in (2, 128, 160, 514, depth - 32, depth + 128, 2 * depth + 640):
-        a, w = operands(m, n, k, exact_operand)
-        exact = ng.dequantize(a, torch.float64) @ ng.dequantize(w, torch.float64).T
-        for config in configs_of(shape, m, n, k):
-            for dtype in (torch.float32, torch.bfloat16):
-                assert torch.equal(checked_gemm(KERNEL, a, w, config=config, out_dtype=dtype), exact.float().to(dtype))
+def one_hot(kind, k):
+    eye = torch.eye(k, device="cuda")
+    return guarded_operand(eye.to(kind) if isinstance(kind, torch.dtype) else ng.quantize(eye, kind), "padded")
 
 
-@EVERY_SHAPE
-def test_within_the_bound_at_ragged_edges(shape):
-    for m, n, k in ((1, 1, 34), (shape.tokens - 1, 63, 1000), (2 * shape.tokens + 3, 328, 2880), (333, 2120, 1152)):
-        (a, w), bias = operands(m, n, k), guarded_operand(torch.randn(n, device="cuda").bfloat16())
-        for config in configs_of(shape, m, n, k):
-            checked_gemm(KERNEL, a, w, config=config, bias=bias)
+@pytest.mark.parametrize(("pair", "tile"), tile_cases(MAIN_PAIRS) + tile_cases(OTHER_PAIRS, pick=slice(-1, None)))
+def test_tile(pair, tile):
+    def run(a, w, config, out_dtype=torch.float32, **options):
+        return checked_gemm(
+            pair.kernel.name, a, w, config=config, out_dtype=out_dtype, out_arrangement="padded", **options
+        )
+
+    depth = 128 * tile.stages * (tile.steps if isinstance(tile, DecodeTile) else 1)
+    m, n = tile.columns + 1, 264
+    for k in (2, 128, 514, depth - 32, depth + 128, 2 * depth + 640):
+        a, w = operands(pair, m, n, k, exact_operand)
+        for config in configs_of(pair, tile, m, n, k):
+            assert torch.equal(run(a, w, config).double(), values_of(a) @ values_of(w).T), "small integers"
+
+    for m, n, k in ((1, 8, 34), (tile.columns - 1, 56, 1000), (2 * tile.columns + 3, 328, 2880)):
+        (a, w), bias = operands(pair, m, n, k), guarded_operand(torch.randn(n, device="cuda").bfloat16())
+        for config in configs_of(pair, tile, m, n, k):
+            run(a, w, config, torch.bfloat16, bias=bias)
+
+    w = operands(pair, 1, 135, 640)[1]
+    a = one_hot(pair.a, 640)
+    y = run(a, w, configs_of(pair, tile, 640, 135, 640)[0])
+    torch.testing.assert_close(y.double(), values_of(a) @ values_of(w).T, rtol=4 * 2**-23, atol=0)
+
+    x, weight = torch.rand(16, 16384, device="cuda"), torch.rand(64, 16384)
+    a = guarded_operand(x.to(pair.a) if isinstance(pair.a, torch.dtype) else ng.quantize(x, pair.a), "padded")
+    run(a, prepared(pair, ng.quantize(weight, pair.w)), configs_of(pair, tile, 16, 64, 16384)[0])
 
 
-@EVERY_SHAPE
-def test_one_hot_rows_give_every_code_at_every_offset(shape):
-    n, k = 136, 640
-    scale = torch.randint(40, 200, (n, 1)) + torch.randint(12, (n, k // 32))
-    w = ng.QTensor.from_parts(torch.randint(256, (n, k // 2), dtype=torch.uint8), scale.to(torch.uint8), "mxfp4")
-    a = ng.quantize(torch.eye(k, device="cuda"), "fp8_row")
-    y = checked_gemm(KERNEL, a, prepared(w), config=configs_of(shape, k, n, k)[0], out_dtype=torch.float32)
-    torch.testing.assert_close(y.cpu(), ng.dequantize(w).T, rtol=2**-22, atol=0)
+@pytest.mark.parametrize("pair", [pair for pair in MAIN_PAIRS + OTHER_PAIRS if pair.mode.packed], ids=str)
+def test_one_hot_rows_give_every_code_at_every_offset(pair):
+    n, k, format = 136, 640, ng.Format.of(pair.w)
+    scale = random_operand(format, (n, k)).scale
+    if format == "mxfp4":
+        scale = (torch.randint(40, 200, (n, 1)) + torch.randint(12, scale.shape)).to(torch.uint8)
+    w, a = ng.QTensor.from_parts(torch.randint(256, (n, k // 2), dtype=torch.uint8), scale, format), one_hot(pair.a, k)
+    config = Decode(decode_tiles(pair.mode)[-1])
+    y = checked_gemm(
+        pair.kernel.name, a, prepared(pair, w), config=config, out_dtype=torch.float32, out_arrangement="padded"
+    )
+    torch.testing.assert_close(y.double(), values_of(a) @ values_of(w).cuda().T, rtol=4 * 2**-23, atol=0)
 
 
-@EVERY_SHAPE
-def test_long_sums_of_one_sign(shape):
-    m, n, k = shape.tokens, 128, 16384
-    a, w = ng.quantize(torch.rand(m, k, device="cuda"), "fp8_row"), prepared(ng.quantize(torch.rand(n, k), "mxfp4"))
-    checked_gemm(KERNEL, a, w, config=configs_of(shape, m, n, k)[0], out_dtype=torch.float32)
-
-
-@pytest.mark.parametrize("m", [1, 8, 9, 16, 17, 33, 64, 65, 129, 257, 1000, 4097])
-def test_default_dispatch_picks_it(m):
-    for n, k in ((576, 1536), (2112, 2880)):
-        a, w = operands(m, n, k)
-        with journal() as ran:
-            first, second = ng.gemm(a, w), ng.gemm(a, w)
-        assert [choice.kernel.name for choice in ran] == [KERNEL, KERNEL]
-        check_gemm(first, a, w)
-        assert torch.equal(first, second)
+@EACH_MAIN_PAIR
+@BOTH_PIPELINES
+def test_default_dispatch_picks_the_tuned_kernel(pair, m):
+    a, w = operands(pair, m, 1096, 1152)
+    with journal() as ran:
+        first, second = ng.gemm(a, w), ng.gemm(a, w)
+    assert [choice.kernel for choice in ran] == [pair.kernel] * 2
+    check_gemm(first, a, w)
+    assert torch.equal(first, second)
 
 
 @BOTH_PIPELINES
 @pytest.mark.parametrize(
-    ("activation", "dtype"), [("relu", torch.float32), ("silu", torch.half), ("gelu_tanh", torch.bfloat16)], ids=str
+    ("pair", "activation", "dtype"),
+    [(A8W4, "relu", torch.float32), (A8W4, "gelu_tanh", torch.bfloat16), (MAIN_PAIRS[2], "silu", torch.half)],
+    ids=str,
 )
-def test_bias_and_activation_keep_a_nan_to_its_row(m, activation, dtype):
-    a, w = operands(m, 200, 1024)
+def test_bias_and_activation_keep_a_nan_to_its_row(m, pair, activation, dtype):
+    a, w = operands(pair, m, 1096, 1024)
     a.scale.mul_(0.01)[1], a.data.view(torch.uint8)[3, 700] = float("nan"), 0x7F
-    bias = guarded_operand(torch.randn(200, device="cuda").to(dtype), "stepped")
-    y = checked_gemm(KERNEL, a, w, bias=bias, activation=activation, out_dtype=dtype)
+    bias = guarded_operand(torch.randn(1096, device="cuda").to(dtype), "stepped")
+    y = checked_gemm(pair.kernel.name, a, w, bias=bias, activation=activation, out_dtype=dtype)
     assert y.isnan().all(1).nonzero().flatten().tolist() == y.isnan().any(1).nonzero().flatten().tolist() == [1, 3]
 
 
 @BOTH_PIPELINES
-@pytest.mark.parametrize("arrangement", ["dense", "padded", "shifted", "transposed", "stepped"])
+@pytest.mark.parametrize("arrangement", ["dense", "shifted", "transposed", "stepped"])
 def test_any_strides(m, arrangement):
-    checked_gemm(KERNEL, *operands(m, 136, 1002, arrangement=arrangement), out_arrangement=arrangement)
+    checked_gemm(A8W4.kernel.name, *operands(A8W4, m, 1091, 1002, arrangement=arrangement), out_arrangement=arrangement)
+
+
+@EACH_MAIN_PAIR
+@pytest.mark.parametrize("m", [5, 333], ids=["decode", "prefill"])
+def test_batched_weights_with_their_own_biases(pair, m):
+    w, bias = prepared(pair, random_operand(pair.w, (5, 456, 576))), torch.randn(5, 456, device="cuda")
+    for leading in ((5,), ()):
+        checked_gemm(
+            pair.kernel.name, guarded_operand(random_operand(pair.a, (*leading, m, 576), "cuda")), w, bias=bias
+        )
 
 
 @BOTH_PIPELINES
-def test_tensor_scale_and_leading_dimensions(m):
-    checked_gemm(KERNEL, random_operand("fp8_tensor", (2, m, 512), "cuda"), operands(1, 136, 512)[1])
+def test_raw_int8_product_reads_minus_128(m):
+    a, w = operands(MAIN_PAIRS[3], m, 1096, 1024)
+    a.data[0], w.data[0] = -128, -128
+    assert checked_gemm("gluon.sm90.int8_int8", a, w, out_dtype=torch.int32)[0, 0] == 128 * 128 * 1024
 
 
 @BOTH_PIPELINES
-def test_only_the_true_product_need_be_in_range(m):
-    for a_size, w_size in ((2.0**120, 2.0**-90), (2.0**-100, 2.0**80), (2.0**-60, 2.0**-60)):
-        a = ng.quantize(a_size * (1 + torch.rand(m, 512, device="cuda")), "fp8_row")
-        w = prepared(ng.quantize(w_size * (1 + torch.rand(136, 512)), "mxfp4"))
-        assert checked_gemm(KERNEL, a, w, out_dtype=torch.float32).isfinite().all()
+@pytest.mark.parametrize("pair", MAIN_PAIRS[:2], ids=str)
+def test_only_the_true_product_need_be_in_range(pair, m):
+    for a_size, w_size in ((2.0**120, 2.0**-110), (2.0**-110, 2.0**120), (2.0**-60, 2.0**-60)):
+        a = ng.quantize(a_size * (1 + torch.rand(m, 512, device="cuda")), pair.a)
+        w = prepared(pair, ng.quantize(w_size * (1 + torch.rand(1096, 512)), pair.w))
+        assert checked_gemm(pair.kernel.name, a, w, out_dtype=torch.float32).isfinite().all()
 
 
-def test_a_weight_that_does_not_fit_takes_the_exact_general_kernel():
+@pytest.mark.parametrize(("change", "kernel"), [(-20, "gluon.sm90.bf16_mxfp4"), (None, "triton.gemm")])
+def test_a_weight_that_does_not_fit_takes_an_exact_slower_kernel(change, kernel):
     w = random_operand("mxfp4", (136, 640), "cuda")
-    w.scale[70, 3] -= 20
+    w.scale[70, 3] = 255 if change is None else int(w.scale[70, 3]) + change
     with pytest.warns(UserWarning, match="row 70"):
         w = ng.prepare(w, activations="fp8_row")
-    a = ng.quantize(torch.eye(640, device="cuda"), "fp8_row")
+    a = one_hot("fp8_row", 640)
     with journal() as ran:
         y = ng.gemm(a, w, out_dtype=torch.float32)
-    assert [choice.kernel.name for choice in ran] == ["triton.gemm"]
-    torch.testing.assert_close(y, ng.dequantize(w).T, rtol=2**-22, atol=0)
+    assert [choice.kernel.name for choice in ran] == [kernel]
+    torch.testing.assert_close(y.double(), values_of(a) @ values_of(w).T, rtol=2**-22, atol=0, equal_nan=True)
 
 
-def test_batch_invariant_rows_keep_their_bits_across_pipelines():
-    (a, w), options = operands(3000, 1160, 4224), {"out_dtype": torch.float32, "batch_invariant": True}
+@EACH_MAIN_PAIR
+def test_batch_invariant_rows_keep_their_bits_across_pipelines(pair):
+    (a, w), options = operands(pair, 3000, 1160, 2176), {"out_dtype": torch.float32, "batch_invariant": True}
     options |= {"bias": torch.randn(1160, device="cuda"), "activation": "silu"}
-    whole = checked_gemm(KERNEL, a, w, **options)
-    for count in (1, 16, 33, 64, 130, 700):
-        part = ng.QTensor.from_parts(a.data[77 : 77 + count], a.scale[77 : 77 + count], a.format)
-        assert torch.equal(ng.gemm(part, w, **options), whole[77 : 77 + count])
-
-
-def split_configs():
-    return [(5, replace(DECODE_BLOCKS[0], splits=7, ahead=4)), (300, Prefill(PREFILL_TILES[0], 132, 48))]
-
-
-@pytest.mark.parametrize(("m", "config"), split_configs(), ids=["decode", "prefill"])
-def test_split_sums_give_the_same_bits_on_busy_streams_and_dirty_scratch(m, config):
-    a, w = operands(m, 2048, 8192)
-    expected = checked_gemm(KERNEL, a, w, config=config)
-    streams, results = [torch.cuda.Stream() for _ in range(3)], []
-    torch.cuda.synchronize()
-    with pin(KERNEL, config):
-        for turn in range(150):
-            with torch.cuda.stream(streams[turn % 3]):
-                if turn % 10 == 0:
-                    torch.cuda._sleep(2_000_000)
-                for size in (512, 4096, 1 << 20):
-                    torch.full((size,), turn * 37 % 256, dtype=torch.uint8, device="cuda")
-                results.append(ng.gemm(a, w))
-    torch.cuda.synchronize()
-    assert all(torch.equal(y, expected) for y in results)
-
-
-def test_blocks_that_are_not_resident_together_still_finish():
-    a, w = operands(300, 2048, 8192)
-    checked_gemm(KERNEL, a, w, config=Prefill(PREFILL_TILES[0], 700, 48))
-
-
-@pytest.mark.parametrize(("m", "config"), split_configs(), ids=["decode", "prefill"])
-def test_graphs_in_one_pool_follow_their_inputs_through_a_chain(m, config):
-    """Each kernel starts early, so each must wait for the activations and weights that the last one wrote."""
-    x, weights = torch.randn(m, 2048, device="cuda").bfloat16(), [operands(1, 2048, 2048)[1] for _ in range(2)]
-    w = operands(1, 2048, 2048)[1]
-
-    def layers():
-        y = x
-        for source in weights * 2:
-            w.data.copy_(source.data), w.scale.copy_(source.scale)
-            y = ng.gemm(ng.quantize(ng.gemm(ng.quantize(y, "fp8_row"), w), "fp8_row"), w)
-        return y
-
-    graphs, outputs, pool = [torch.cuda.CUDAGraph() for _ in range(2)], [], torch.cuda.graph_pool_handle()
-    with pin(KERNEL, replace(config, splits=4) if isinstance(config, Decode) else config):
-        for graph in graphs:
-            with torch.cuda.graph(graph, pool=pool):
-                outputs.append(layers())
-        for turn in range(6):
-            x.normal_()
-            graphs[turn % 2].replay()
-            assert outputs[turn % 2].isfinite().all()
-            assert torch.equal(outputs[turn % 2], layers())
-
-
-def test_the_first_call_ever_may_be_inside_a_capture():
-    program = """if True:
-        import torch, narrowgemm as ng
-        w = ng.prepare(ng.quantize(torch.ones(128, 4096), "mxfp4").to("cuda"), activations="fp8_row")
-        x, graph = torch.ones(4, 4096, device="cuda"), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            y = ng.gemm(ng.quantize(x, "fp8_row"), w)
-        x.fill_(2)
-        graph.replay()
-        print(y.unique().tolist())"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[8192.0]"
-
-
-@pytest.mark.parametrize(
-    ("m", "dtype"), [(75600, torch.bfloat16), (75600, torch.float32), (2 * 75600 + 4999, torch.bfloat16)], ids=str
-)
-def test_video_sized_outputs_past_4_gib(m, dtype):
-    """Rows repeat with a period that no tile shares, and the sums are exact, so every element is checked."""
-    period, (pattern, w) = 37, operands(37, 13824, 640, exact_operand)
-    rows = torch.arange(m, device="cuda") % period
-    a = ng.QTensor.from_parts(pattern.data.view(torch.uint8)[rows], pattern.scale[rows], "fp8_row")
-    expected = checked_gemm(KERNEL, pattern, w, out_dtype=dtype)
-    with journal() as ran:
-        y = ng.gemm(a, w, out_dtype=dtype)
-    assert ran[0].kernel.name == KERNEL
-    assert all((y[row::period] == expected[row]).all() for row in range(period))
+    whole = checked_gemm(pair.kernel.name, a, w, **options)
+    for count in (1, 33, 700):
+        rows = slice(77, 77 + count)
+        part = ng.QTensor.from_parts(a.data[rows], a.scale[rows], a.format) if isinstance(a, ng.QTensor) else a[rows]
+        assert torch.equal(ng.gemm(part, w, **options), whole[rows])

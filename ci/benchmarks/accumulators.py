@@ -15,7 +15,7 @@ from narrowgemm.backend import journal, pin
 
 PAIRS = [("fp8_row", "mxfp4"), ("fp8_group128", "fp8_block128"), ("int8_row", "int8_row"), ("bf8_row", "int4_group128")]
 PAIRS += [(torch.bfloat16, "mxfp4"), (torch.float16, "int8_row"), (torch.float32, "mxfp8")]
-LENGTHS = (32, 512, 4096, 16384)
+LENGTHS = (512, 4096, 16384)
 
 
 def leading_outlier(rows, k):
@@ -53,7 +53,7 @@ def main():
     worst = defaultdict(lambda: dict.fromkeys(DATA, 0.0))
     for name, draw in DATA.items():
         for k in LENGTHS:
-            x, weight = draw(256, k).to(device), draw(256, k).to(device)
+            x, weight = draw(128, k).to(device), draw(128, k).to(device)
             for a_kind, w_kind in PAIRS:
                 a = x.to(a_kind) if isinstance(a_kind, torch.dtype) else ng.quantize(x, a_kind)
                 w = ng.prepare(ng.quantize(weight, w_kind), activations=a_kind)

@@ -34,7 +34,8 @@ def on(*targets):
     for target in targets:
         if target == cuda_target() or target == "sm90":
             absent = pytest.mark.skipif(target != cuda_target(), reason=f"needs an {target} card")
-            parameters.append(pytest.param(Machine(target, "cuda"), id=target, marks=[pytest.mark.gpu, absent]))
+            marks = [pytest.mark.gpu, absent, *([pytest.mark.sm90] if target == "sm90" else [])]
+            parameters.append(pytest.param(Machine(target, "cuda"), id=target, marks=marks))
         else:
             parameters.append(pytest.param(Machine(target, "cpu"), id=f"emulated-{target}", marks=pytest.mark.emulated))
     return pytest.mark.parametrize("machine", parameters, indirect=True)

@@ -5,55 +5,67 @@ from dataclasses import dataclass
 from narrowgemm.backend import GemmProblem
 from narrowgemm_formats import ceil_div
 
-from .mxfp4_layout import STEP, STRIP
+from .modes import Mode
+from .strips import STEP, STRIP
+
+
+def _count(problem: GemmProblem, rows: int, columns: int, swapped: bool) -> int:
+    tokens, features = (rows, columns) if swapped else (columns, rows)
+    return problem.batch * ceil_div(problem.m, tokens) * ceil_div(problem.n, features)
 
 
 @dataclass(frozen=True)
-class Decode:
-    """A block takes `strips` strips of weight rows by `tokens`, and one of `splits` parts of K.
+class DecodeTile:
+    """64 rows by `columns`, with `stages` stages of `steps` steps of K in flight."""
 
-    A stage is `steps` steps of K. Before the preceding kernel has ended, a block prefetches `ahead` steps.
-    """
-
-    tokens: int
-    strips: int
-    warps: int
+    columns: int
     steps: int
     stages: int
-    splits: int = 1
-    ahead: int = 0
-    early: bool = True
-    overlap: bool = True
+    swapped: bool = False
 
-    def tiles(self, problem: GemmProblem) -> int:
-        return ceil_div(problem.m, self.tokens) * ceil_div(problem.n, self.strips * STRIP)
+    def count(self, problem: GemmProblem) -> int:
+        return _count(problem, STRIP, self.columns, self.swapped)
 
     def groups(self, problem: GemmProblem) -> int:
         return ceil_div(problem.k, self.steps * STEP)
 
-    @property
-    def shared_bytes(self) -> int:
-        return self.stages * self.steps * (self.tokens * STEP + self.strips * STRIP * (STEP // 2 + 4))
+
+@dataclass(frozen=True)
+class Decode:
+    """Each tile is summed in `splits` parts. Before the preceding kernel ends, a block prefetches `ahead` steps."""
+
+    tile: DecodeTile
+    splits: int = 1
+    ahead: int = 0
+    overlap: bool = True
 
 
 @dataclass(frozen=True)
 class PrefillTile:
-    """128 weight rows by `tokens`. With `promote`, each `group_steps` steps of K are added in float32.
+    """128 rows by `columns`, with K in groups of `steps` steps.
 
-    `buffers` of 64 tokens stage each warpgroup's output, and must divide the tile or be one.
+    `loop` is "direct", "promoted", "turns" or "stepwise"; `prefill_loops` has each. A warpgroup's
+    output passes through `buffers` of `staged` columns, which must divide the tile evenly.
     """
 
-    tokens: int
-    promote: bool
-    group_steps: int
+    columns: int
+    loop: str
+    steps: int
     stages: int
     buffers: int
+    staged: int = 64
+    swapped: bool = False
 
-    def tiles(self, problem: GemmProblem) -> int:
-        return ceil_div(problem.m, self.tokens) * ceil_div(problem.n, 2 * STRIP)
+    def panels(self, mode: Mode) -> tuple[int, ...]:
+        """The widths of its wgmmas. Triton has no int8 one of 256."""
+        whole = self.columns == 128 or ((self.columns, self.loop) == (256, "direct") and mode.right != "int8")
+        return (self.columns,) if whole else (128, self.columns - 128)
+
+    def count(self, problem: GemmProblem) -> int:
+        return _count(problem, 2 * STRIP, self.columns, self.swapped)
 
     def groups(self, problem: GemmProblem) -> int:
-        return ceil_div(problem.k, self.group_steps * STEP)
+        return ceil_div(problem.k, self.steps * STEP)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The pipeline for few tokens, which is bound by reading the weight: many small blocks, split along K."""
+"""The pipeline for few tokens, which is bound by reading the weight: one warpgroup to each 64 rows and part of K."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,105 +6,123 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from . import handoff
-from .compat import barrier, reinterpret, tma_load
-from .epilogue import finish, load_factors, store_direct
-from .mxfp4_expand import STEP, STRIP, expand, load_packed, prefetch, sum_layout, unswizzled
+from .compat import barrier, tma_load
+from .epilogue import load_factors, store_direct
+from .fragments import STEP, STRIP, zero_sum
+from .left_operand import multiply, operand, pick_up
+from .loads import allocate_barriers, allocate_left, load_left, prefetch_left
 from .overlap import await_predecessor, release_successor
+from .scales import accumulate, columns_at, load_run, rows_at
 
 
 @gluon.jit
-def _fetch(
-    descriptors: gl.tuple, ring: gl.tuple, stage: gl.tensor, corner: gl.tuple, step: gl.tensor, wanted: gl.tensor
+def _fill(
+    left: gl.tuple,
+    right: gl.tuple,
+    ring: gl.tuple,
+    stage: gl.tensor,
+    corner: gl.tuple,
+    step: gl.tensor,
+    wanted: gl.tensor,
+    MODE: gl.constexpr,
 ) -> None:
-    x, words, offsets = descriptors
-    m0, strip = corner
+    COLUMNS: gl.constexpr = ring[2].shape[1]
+    STEPS: gl.constexpr = ring[2].shape[2] // STEP
     full = ring[3].index(stage)
-    mbarrier.expect(full, x.block_type.nbytes + words.block_type.nbytes + offsets.block_type.nbytes, wanted)
-    tma_load(words, [strip, 4 * step, 0], full, ring[1].index(stage), wanted)
-    tma_load(offsets, [strip, step, 0], full, ring[2].index(stage), wanted)
-    tma_load(x, [m0, step * STEP], full, ring[0].index(stage), wanted)
+    mbarrier.expect(full, STEPS * (STRIP * MODE.left_step_bytes + COLUMNS * STEP * MODE.right_bytes), wanted)
+    load_left(left, ring, stage, full, corner, step, wanted, MODE)
+    tma_load(right[0], [corner[0] * right[1] + corner[2], step * STEP], full, ring[2].index(stage), wanted)
+
+
+@gluon.jit
+def _add_stage(total: gl.tensor, ring: gl.tuple, stage: gl.tensor, run: gl.tuple, MODE: gl.constexpr) -> gl.tensor:
+    """Each step is expanded while the one before it multiplies."""
+    STEPS: gl.constexpr = ring[2].shape[2] // STEP
+    short = total if MODE.summing == "direct" else gl.zeros_like(total)
+    scales: gl.tuple = ()
+    for step in gl.static_range(STEPS):
+        right, rows = ring[2].index(stage).slice(step * STEP, STEP, 1), rows_at(run, step)
+        left = operand(ring[0], pick_up(ring[0], ring[1], stage, step, MODE), step, None, rows, right, MODE)
+        if MODE.summing == "stepwise" and step > 0:
+            short = hopper.warpgroup_mma_wait(0, [short])
+            total = accumulate(total, short, scales[0], scales[1], MODE)
+        short = multiply(left, right, short, MODE.summing == "direct" or (MODE.summing == "short" and step > 0), MODE)
+        scales = (rows, columns_at(run, step, 0))
+    short = hopper.warpgroup_mma_wait(0, [short])
+    return short if MODE.summing == "direct" else accumulate(total, short, scales[0], scales[1], MODE)
 
 
 @gluon.jit
 def _add_parts(parts: gl.tensor, count: gl.tensor, like: gl.tensor) -> gl.tensor:
-    """As many loads are in flight together as 64 registers hold."""
-    SIZE: gl.constexpr = like.shape[0] * like.shape[1]
-    TOGETHER: gl.constexpr = min(8, max(1, 64 * 32 * gl.num_warps() // SIZE))
+    """As many loads are in flight together as 128 registers hold."""
+    TOGETHER: gl.constexpr = min(8, 256 // like.shape[1])
     total = gl.zeros_like(like)
     for first in range(0, count, TOGETHER):
-        loaded = ()
+        loaded: gl.tuple = ()
         for i in gl.static_range(TOGETHER):
-            loaded += (handoff.restore(parts + (first + i) * SIZE, like, first + i < count),)
+            loaded += (handoff.restore(parts + (first + i) * STRIP * like.shape[1], like, first + i < count),)
         for i in gl.static_range(TOGETHER):
             total += loaded[i]
     return total
 
 
-@gluon.jit(do_not_specialize=["M", "N", "steps", "ahead", "early"])
-def fp8_mxfp4_decode(
-    x: tma.tensor_descriptor, words: tma.tensor_descriptor, offsets: tma.tensor_descriptor,
-    w_data: gl.tensor, w_scale: gl.tensor, x_scale: gl.tensor, x_scale_stride: gl.tensor,
-    bias: gl.tensor, bias_stride: gl.tensor, ACTIVATION: gl.constexpr,
-    out: gl.tensor, out_row_stride: gl.tensor, out_column_stride: gl.tensor,
-    parts: gl.tensor, counters: gl.tensor, M: gl.tensor, N: gl.tensor, steps: gl.tensor,
-    ahead: gl.tensor, early: gl.tensor, STAGES: gl.constexpr,
+@gluon.jit(do_not_specialize=["left_lines", "right_lines", "rows", "columns", "K", "ahead"])
+def decode_gemm(
+    left_data: gl.tensor, left_tiles: tma.tensor_descriptor, offsets: tma.tensor_descriptor, left_lines: gl.tensor,
+    right_tiles: tma.tensor_descriptor, right_lines: gl.tensor,
+    row_scales: gl.tensor, row_strides: gl.tuple, column_scales: gl.tensor, column_strides: gl.tuple,
+    biases: gl.tensor, bias_strides: gl.tuple, out: gl.tensor, out_strides: gl.tuple,
+    scratch: gl.tensor, rows: gl.tensor, columns: gl.tensor, K: gl.tensor, MODE: gl.constexpr,
+    ahead: gl.tensor, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
-    """A stage is at most 512 of K, and its short sum is added in float32. The grid is (tiles, splits)."""
-    TOKENS: gl.constexpr = x.block_shape[0]
-    STRIPS: gl.constexpr = offsets.block_shape[0]
-    STEPS: gl.constexpr = offsets.block_shape[1]
+    """The grid is (tiles, parts of K). A stage is at most 512 of K, so a short sum is never longer."""
+    COLUMNS: gl.constexpr = right_tiles.block_shape[0]
+    STEPS: gl.constexpr = right_tiles.block_shape[1] // STEP
+    left, right = (left_tiles, left_tiles if offsets is None else offsets, left_lines), (right_tiles, right_lines)
+    sides = ((row_scales, row_strides, rows), (column_scales, column_strides, columns), K)
+    bias = () if biases is None else (biases, bias_strides, columns if MODE.swapped else rows)
     tile, part, splits = gl.program_id(0), gl.program_id(1), gl.num_programs(1)
-    down, stages = gl.cdiv(M, TOKENS), gl.cdiv(steps, STEPS)
-    m0, strip = tile % down * TOKENS, tile // down * STRIPS
+    across, down, stages = gl.cdiv(columns, COLUMNS), gl.cdiv(rows, STRIP), gl.cdiv(K, STEPS * STEP)
+    corner = (tile // across // down, tile // across % down * STRIP, tile % across * COLUMNS)
+    parts, counters = handoff.carve(scratch, gl.num_programs(0).to(gl.int64) * splits * STRIP * COLUMNS)
     first = stages * part // splits
     count = stages * (part + 1) // splits - first
-    prefetch((w_data, w_scale, steps, N), strip, first * STEPS, gl.minimum(ahead, count * STEPS), STRIPS)
+    if not MODE.swapped:
+        prefetched = gl.where(corner[2] == 0, gl.minimum(ahead, count * STEPS), 0)
+        prefetch_left(left_data, left, sides[0], corner, first * STEPS, prefetched, STRIP, MODE)
 
-    xs = gl.allocate_shared_memory(x.dtype, [STAGES, TOKENS, STEPS * STEP], x.layout)
-    ws = gl.allocate_shared_memory(words.dtype, [STAGES, STRIPS, 4 * STEPS, 256], words.layout)
-    ss = gl.allocate_shared_memory(offsets.dtype, [STAGES, STRIPS, STEPS, STRIP], offsets.layout)
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(STAGES):
-        mbarrier.init(full.index(i), count=1)
-    descriptors, ring = (x, words, offsets), (xs, ws, ss, full)
+    rights = gl.allocate_shared_memory(right_tiles.dtype, [STAGES, COLUMNS, STEPS * STEP], right_tiles.layout)
+    ring = allocate_left(left, STAGES, MODE) + (rights, allocate_barriers(STAGES, 1))
     await_predecessor()
-    if early != 0:
-        release_successor()
+    release_successor()
     for i in gl.static_range(STAGES):
-        _fetch(descriptors, ring, i, (m0, strip), (first + i) * STEPS, i < count)
+        _fill(left, right, ring, gl.to_tensor(i), corner, (first + i) * STEPS, i < count, MODE)
 
-    total = gl.zeros([STRIPS * STRIP, TOKENS], gl.float32, sum_layout(TOKENS, gl.num_warps()))
-    sources = (x_scale, x_scale_stride, w_scale, steps, bias_stride)
-    factors = load_factors(total, m0, strip * STRIP, sources, bias, M, N)
+    total = zero_sum(COLUMNS, MODE)
+    next_run = load_run(sides, corner, first * STEPS, (total,), MODE)
+    factors = load_factors(total, corner, sides, bias, MODE)
     seen = gl.to_tensor(0).to(gl.int64)
     if splits > 1:
         seen = handoff.glance(counters + tile)
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
     for i in range(count):
-        mbarrier.wait(full.index(stage), phase)
-        packed = load_packed(
-            reinterpret(ws.index(stage), [STRIPS, STEPS, STRIP, 16], unswizzled(4)),
-            reinterpret(ss.index(stage), [STRIPS, STEPS, STRIP], unswizzled(3)),
-        )
-        tokens = xs.index(stage).permute([1, 0])
-        short = hopper.warpgroup_mma(expand(packed, None, TOKENS), tokens, gl.zeros_like(total), use_acc=False)
+        step = (first + i) * STEPS
+        run, next_run = next_run, load_run(sides, corner, step + STEPS, (total,), MODE)
+        mbarrier.wait(ring[3].index(stage), phase)
+        total = _add_stage(total, ring, stage, run, MODE)
         barrier()
-        _fetch(descriptors, ring, stage, (m0, strip), (first + i + STAGES) * STEPS, i + STAGES < count)
-        total += short
+        _fill(left, right, ring, stage, corner, step + STAGES * STEPS, i + STAGES < count, MODE)
         phase ^= (stage == STAGES - 1).to(gl.int32)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
-    release_successor()
 
     finishes = splits == 1
     if splits > 1:
-        SIZE: gl.constexpr = STRIPS * STRIP * TOKENS
-        parts += tile.to(gl.int64) * splits * SIZE
+        parts += tile.to(gl.int64) * splits * STRIP * COLUMNS
         handoff.mark(counters + tile, seen)
-        handoff.save(parts + part * SIZE, total)
+        handoff.save(parts + part * STRIP * COLUMNS, total)
         finishes = handoff.arrives_last(counters + tile, splits)
         if finishes:
             total = _add_parts(parts, splits, total)
             handoff.wipe(counters + tile)
     if finishes:
-        y = finish(total, factors, ACTIVATION)
-        store_direct((out, out_row_stride, out_column_stride), y, m0, strip * STRIP, M, N)
+        store_direct(out, out_strides, total, factors, corner, sides, MODE)

@@ -1,4 +1,7 @@
-"""From float32 sums of [weight rows, tokens] to the output: scales, bias, activation and stores."""
+"""From sums of [rows, columns] to the output: scales, bias, activation and stores.
+
+`bias` is a side, like those in `scales`, that runs along N.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -8,75 +11,93 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from narrowgemm_triton.epilogue import activate
 
 from .compat import barrier, tma_store
-from .mxfp4_expand import row_factor_addresses, sum_layout
+from .fragments import column_indices, row_indices
+from .scales import addresses, load_codes, values
 
-STAGED_TOKENS = gl.constexpr(64)
-
-
-@gluon.jit
-def _indices(like: gl.tensor) -> gl.tuple:
-    """Tokens and weight rows within the tile. Kept apart from its corner, they become immediate offsets."""
-    tokens = gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))
-    return tokens, gl.arange(0, like.shape[0], gl.SliceLayout(1, like.type.layout))
+_EXTREME = gl.constexpr(2.0**90)
+_RELIEF = gl.constexpr(2.0**40)
 
 
 @gluon.jit
-def load_factors(
-    like: gl.tensor, m0: gl.tensor, n0: gl.tensor, sources: gl.tuple, bias: gl.tensor, M: gl.tensor, N: gl.tensor
-) -> gl.tuple:
-    """Token scales, row factors and biases for a tile. Those past an edge are junk, and are never stored."""
-    x_scale, x_scale_stride, w_scale, steps, bias_stride = sources
-    tokens, rows = _indices(like)
-    n = gl.minimum(n0 + rows, N - 1)
-    token_scales = x_scale + m0.to(gl.int64) * x_scale_stride + tokens.to(gl.int64) * x_scale_stride
-    factors = (gl.load(token_scales, tokens < M - m0), gl.load(row_factor_addresses(w_scale, steps, n)))
-    if bias is not None:
-        factors += (gl.load(bias + n.to(gl.int64) * bias_stride),)
-    return factors
+def load_factors(like: gl.tensor, corner: gl.tuple, sides: gl.tuple, bias: gl.tuple, MODE: gl.constexpr) -> gl.tuple:
+    """A tile's row scales, column scales and biases; a zero stands for each that the mode lacks."""
+    ROWS: gl.constexpr = MODE.rows
+    COLUMNS: gl.constexpr = MODE.columns
+    matrix, row, column = corner
+    rows, columns, biases = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    if ROWS.place == "after":
+        rows = load_codes(sides[0], matrix, row, row_indices(like), 0, True, ROWS)
+    if COLUMNS.place == "after":
+        columns = load_codes(sides[1], matrix, column, column_indices(like), 0, True, COLUMNS)
+    if len(bias) > 0:
+        first, lines = (column, column_indices(like)) if MODE.swapped else (row, row_indices(like))
+        biases = gl.load(addresses(bias, matrix, first, lines, 1), lines < bias[2] - first, 0)
+    return rows, columns, biases
 
 
 @gluon.jit
-def finish(total: gl.tensor, factors: gl.tuple, ACTIVATION: gl.constexpr) -> gl.tensor:
-    """The row factor goes first: it is a power of two that cannot take a sum out of range."""
-    y = total * factors[1][:, None]
-    if len(factors) == 3:
-        y = gl.fma(y, factors[0][None, :], factors[2].to(gl.float32)[:, None])
+def finish(total: gl.tensor, factors: gl.tuple, MODE: gl.constexpr) -> gl.tensor:
+    ROWS: gl.constexpr = MODE.rows
+    COLUMNS: gl.constexpr = MODE.columns
+    ACTIVATION: gl.constexpr = MODE.activation
+    y, last = total.to(gl.float32), 1.0
+    if ROWS.place == "after" and COLUMNS.place == "after":
+        # An extreme row scale is applied in two parts, so that only a true overflow gives infinity.
+        row = values(factors[0], ROWS)
+        huge, tiny = gl.abs(row) > _EXTREME, gl.abs(row) < 1 / _EXTREME
+        y *= (row * gl.where(huge, 1 / _RELIEF, gl.where(tiny, _RELIEF, 1.0)))[:, None]
+        y *= values(factors[1], COLUMNS)[None, :]
+        last = gl.where(huge, _RELIEF, gl.where(tiny, 1 / _RELIEF, 1.0))[:, None]
+    elif ROWS.place == "after":
+        last = values(factors[0], ROWS)[:, None]
+    elif COLUMNS.place == "after":
+        last = values(factors[1], COLUMNS)[None, :]
+    if len(factors[2].shape) > 0:
+        y = gl.fma(y, last, factors[2].to(gl.float32).expand_dims(0 if MODE.swapped else 1))
     else:
-        y *= factors[0][None, :]
+        y *= last
     return activate(y, ACTIVATION)
 
 
 @gluon.jit
-def store_direct(out: gl.tuple, y: gl.tensor, m0: gl.tensor, n0: gl.tensor, M: gl.tensor, N: gl.tensor) -> None:
-    base, row_stride, column_stride = out
-    tokens, rows = _indices(y)
-    corner = base + m0.to(gl.int64) * row_stride + n0.to(gl.int64) * column_stride
-    addresses = corner + tokens.to(gl.int64)[None, :] * row_stride + rows.to(gl.int64)[:, None] * column_stride
-    gl.store(addresses, y.to(base.dtype.element_ty), (tokens < M - m0)[None, :] & (rows < N - n0)[:, None])
-
-
-@gluon.jit
-def halves(y: gl.tensor) -> gl.tuple:
-    HALF: gl.constexpr = y.shape[1] // 2
-    left, right = gl.split(y.reshape([y.shape[0], 2, HALF]).permute([0, 2, 1]))
-    LAYOUT: gl.constexpr = sum_layout(HALF, gl.num_warps())
-    return gl.convert_layout(left, LAYOUT, assert_trivial=True), gl.convert_layout(right, LAYOUT, assert_trivial=True)
+def store_direct(
+    out: gl.tensor,
+    strides: gl.tuple,
+    total: gl.tensor,
+    factors: gl.tuple,
+    corner: gl.tuple,
+    sides: gl.tuple,
+    MODE: gl.constexpr,
+) -> None:
+    """`strides` are by (matrix, row, column)."""
+    if out.dtype.element_ty == gl.int32:
+        y = total
+    else:
+        y = finish(total, factors, MODE).to(out.dtype.element_ty)
+    for axis in gl.static_range(3):
+        out += corner[axis].to(gl.int64) * strides[axis]
+    rows, columns = row_indices(y), column_indices(y)
+    inside = (rows < sides[0][2] - corner[1])[:, None] & (columns < sides[1][2] - corner[2])[None, :]
+    gl.store(out + rows.to(gl.int64)[:, None] * strides[1] + columns.to(gl.int64)[None, :] * strides[2], y, inside)
 
 
 @gluon.jit
 def store_staged(
     out: tma.tensor_descriptor,
     staging: gl.shared_memory_descriptor,
-    y: gl.tensor,
-    m0: gl.tensor,
-    n0: gl.tensor,
     TURN: gl.constexpr,
+    total: gl.tensor,
+    factors: gl.tuple,
+    corner: gl.tuple,
+    MODE: gl.constexpr,
 ) -> None:
-    """Transpose 64 tokens through a buffer whose last store has finished; TMA clips them at the edges."""
+    """Through a buffer whose last store has finished; TMA clips the tile at the edges."""
+    y = finish(total, factors, MODE).to(out.dtype)
+    matrix, row, column = corner
     buffer = staging.index(TURN % staging.shape[0])
     tma.store_wait(staging.shape[0] - 1)
     barrier()
-    buffer.store(y.to(out.dtype).permute([1, 0]))
+    buffer.reshape(out.block_shape[1:]).store(y if MODE.swapped else y.permute([1, 0]))
     hopper.fence_async_shared()
     barrier()
-    tma_store(out, [m0, n0], buffer)
+    tma_store(out, [matrix, row, column] if MODE.swapped else [matrix, column, row], buffer)

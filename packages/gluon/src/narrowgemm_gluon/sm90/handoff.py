@@ -17,6 +17,13 @@ _MARK = gl.constexpr(0x7FF5_C3A9_6E1D_B700)
 
 
 @gluon.jit
+def carve(scratch: gl.tensor, sums: gl.tensor) -> gl.tuple:
+    """Room for `sums` four-byte sums, and the counters that follow them."""
+    parts = scratch.to(gl.pointer_type(gl.float32))
+    return parts, (parts + sums).to(gl.pointer_type(gl.int64))
+
+
+@gluon.jit
 def _register_order(count: gl.constexpr) -> gl.tensor:
     return gl.arange(0, count, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
 
@@ -25,22 +32,24 @@ def _register_order(count: gl.constexpr) -> gl.tensor:
 def save(to: gl.tensor, part: gl.tensor) -> None:
     """Parts travel in register order, 16 bytes to a thread."""
     ROWS: gl.constexpr = part.shape[0]
-    TOKENS: gl.constexpr = part.shape[1]
-    index = _register_order(ROWS * TOKENS)
-    flat = part.reshape([ROWS // 16, 2, 8, TOKENS // 8, 4, 2]).permute([3, 0, 2, 4, 1, 5]).reshape([ROWS * TOKENS])
-    gl.store(to + index, gl.convert_layout(flat, index.type.layout, assert_trivial=True))
+    COLUMNS: gl.constexpr = part.shape[1]
+    index = _register_order(ROWS * COLUMNS)
+    flat = part.reshape([ROWS // 16, 2, 8, COLUMNS // 8, 4, 2]).permute([3, 0, 2, 4, 1, 5]).reshape([ROWS * COLUMNS])
+    gl.store(
+        to.to(gl.pointer_type(part.dtype)) + index, gl.convert_layout(flat, index.type.layout, assert_trivial=True)
+    )
 
 
 @gluon.jit
 def restore(source: gl.tensor, like: gl.tensor, exists: gl.tensor = None) -> gl.tensor:
     ROWS: gl.constexpr = like.shape[0]
-    TOKENS: gl.constexpr = like.shape[1]
-    addresses = source + _register_order(ROWS * TOKENS)
+    COLUMNS: gl.constexpr = like.shape[1]
+    addresses = source.to(gl.pointer_type(like.dtype)) + _register_order(ROWS * COLUMNS)
     if exists is None:
         flat = gl.load(addresses, cache_modifier=".cg")
     else:
-        flat = gl.load(addresses, exists, 0.0, cache_modifier=".cg")
-    part = flat.reshape([TOKENS // 8, ROWS // 16, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([ROWS, TOKENS])
+        flat = gl.load(addresses, exists, 0, cache_modifier=".cg")
+    part = flat.reshape([COLUMNS // 8, ROWS // 16, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([ROWS, COLUMNS])
     return gl.convert_layout(part, like.type.layout, assert_trivial=True)
 
 

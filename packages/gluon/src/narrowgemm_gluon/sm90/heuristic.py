@@ -1,44 +1,63 @@
-from dataclasses import replace
-from .configs import *
+"""The legal configs for a problem, in the order of their modelled time."""
 
-DECODE_BLOCKS = (
-    Decode(8, 1, 4, 4, 3),
-    Decode(16, 1, 4, 4, 3),
-    Decode(32, 2, 8, 2, 3),
-    Decode(64, 2, 4, 2, 3),
-    Decode(64, 4, 16, 2, 3),
-)
-PREFILL_TILES = (
-    PrefillTile(128, True, 4, 8, 1),
-    PrefillTile(192, True, 4, 4, 3),
-    PrefillTile(256, True, 2, 4, 4),
-    PrefillTile(256, False, 4, 4, 4),
-)
+from collections import defaultdict
+from collections.abc import Iterator
 
+from narrowgemm.backend import GemmProblem
+from narrowgemm_formats import ceil_div
 
-def schedules(tile, problem):
-    tiles, groups, sms = tile.tiles(problem), tile.groups(problem), problem.processors
-    rest = tiles % sms
-    options = [(sms, rest), (sms // tiles * tiles, tiles) if tiles < sms else (sms, rest + sms)]
-    return [
-        Prefill(tile, *o)
-        for o in sorted({(min(tiles, sms), 0)} | {(b, s) for b, s in options if s % b and s * groups >= b})
-    ]
+from .configs import Config, Decode, DecodeTile, Prefill, PrefillTile
+from .cost import family, fitted_rates, microseconds
+from .modes import Mode
+from .strips import STRIP
+from .tiles import decode_tiles, prefill_tiles
+
+_PREFETCH_BYTES = 5_000_000  # what memory delivers between one kernel's last load and the next one's first
+_MOST_HANDED_OVER = 512  # columns that the last block of a decode tile adds up, over all its parts
+_MOST_DECODE_TOKENS = 512
+_PROMOTION_STEPS = 4
+_UNFITTED = 1.0  # a tile that its family was not timed with ranks behind those that were
 
 
-def ranked(problem):
-    d = [
-        replace(b, splits=s, ahead=8)
-        for b in DECODE_BLOCKS
-        if b.tokens >= min(problem.m, 64) and (b.steps == 4 or not problem.batch_invariant)
-        for s in (2, 1, 3, 9)
-        if s <= b.groups(problem) and (s == 1 or not problem.batch_invariant)
-    ]
-    p = [
-        c
-        for t in PREFILL_TILES
-        if t.promote or problem.fast_accum
-        for c in schedules(t, problem)
-        if not (problem.batch_invariant and c.split)
-    ]
-    return d + p if problem.m <= 64 else p + d
+def splittings(tile: DecodeTile, problem: GemmProblem, mode: Mode) -> list[Decode]:
+    """K whole, and in as many parts as fill the card once, twice and three times."""
+    most = min(tile.groups(problem), _MOST_HANDED_OVER // tile.columns, 16)
+    counts = {max(1, min(most, fills * problem.processors // tile.count(problem))) for fills in range(4)}
+    step_bytes = problem.batch * ceil_div(problem.n, STRIP) * STRIP * mode.left_step_bytes
+    return [Decode(tile, count, max(1, _PREFETCH_BYTES // (count * step_bytes))) for count in sorted(counts)]
+
+
+def schedules(tile: PrefillTile, problem: GemmProblem) -> list[Prefill]:
+    """Whole tiles; the last wave's shared out by K; and either even parts of each, or the last two waves'."""
+    tiles, groups, processors = tile.count(problem), tile.groups(problem), problem.processors
+    rest = tiles % processors
+    splits = {
+        (processors, rest),
+        (processors // tiles * tiles, tiles) if tiles < processors else (processors, rest + processors),
+    }
+    useful = [(blocks, split) for blocks, split in sorted(splits) if split % blocks and split * groups >= blocks]
+    return [Prefill(tile, min(tiles, processors)), *(Prefill(tile, *schedule) for schedule in useful)]
+
+
+def _keeps_bits(tile: DecodeTile | PrefillTile, mode: Mode) -> bool:
+    """Whether the tile rounds as every other such tile does, given that K is not split."""
+    if mode.summing == "stepwise":
+        return True
+    promoted = isinstance(tile, DecodeTile) or tile.loop == "promoted"
+    return not tile.swapped and (mode.summing == "direct" or (promoted and tile.steps == _PROMOTION_STEPS))
+
+
+def legal(problem: GemmProblem, mode: Mode) -> Iterator[Config]:
+    invariant = problem.batch_invariant
+    for narrow in decode_tiles(mode) if problem.m <= _MOST_DECODE_TOKENS else ():
+        if not invariant or _keeps_bits(narrow, mode):
+            yield from splittings(narrow, problem, mode)[: 1 if invariant else None]
+    for wide in prefill_tiles(mode):
+        precise = mode.summing != "short" or wide.loop != "direct"
+        if _keeps_bits(wide, mode) if invariant else precise or problem.fast_accum:
+            yield from schedules(wide, problem)[: 1 if invariant else None]
+
+
+def ranked(problem: GemmProblem, mode: Mode) -> list[Config]:
+    rates = defaultdict(lambda: _UNFITTED, fitted_rates(family(mode)))
+    return sorted(legal(problem, mode), key=lambda config: microseconds(problem, mode, config, rates))

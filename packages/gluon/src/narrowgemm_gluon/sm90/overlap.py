@@ -3,13 +3,8 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-_PREFETCH = gl.constexpr("""{
-    .reg .pred first, issues;
-    mov.u32 $0, %tid.x;
-    setp.eq.u32 first, $0, 0;
-    setp.gt.and.s32 issues, $2, 0, first;
-    @issues cp.async.bulk.prefetch.L2.global [$1], $2;
-}""")
+_PREFETCH = gl.constexpr("{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0")
+_LONGEST_PREFETCH = gl.constexpr(1 << 20)
 
 
 @gluon.jit
@@ -24,6 +19,13 @@ def release_successor() -> None:
 
 
 @gluon.jit
-def prefetch_to_l2(start: gl.tensor, size: gl.tensor) -> None:
-    """Unlike a load, this is safe while the predecessor may still be writing: the L2 is coherent."""
-    gl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", [start.to(gl.int64), size], gl.int32, False, 1)
+def prefetch_lines(start: gl.tensor, pitch: gl.tensor, lines: gl.tensor, size: gl.tensor) -> None:
+    """Ask the L2 for `size` bytes of up to 128 lines, `pitch` bytes apart, if they are 16-byte aligned.
+
+    Unlike a load, this is safe while the predecessor may still be writing: the L2 is coherent.
+    """
+    line = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    address = start.to(gl.int64) + line.to(gl.int64) * pitch
+    size = gl.minimum(size, _LONGEST_PREFETCH).to(gl.int32) & ~15
+    sizes = gl.where((line < lines) & (address & 15 == 0), size, 0)
+    gl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [address, sizes], gl.int32, False, 1)

@@ -1,6 +1,6 @@
 """The prefill schedule. Persistent blocks share out the first `split` tiles by K, then take whole ones.
 
-A tile's K is `groups` groups. `work` is (M, N, groups, split, tiles). Where any tile is split, every
+A tile's K is `groups` groups. `work` is (columns, rows, groups, split, tiles). Where any tile is split, every
 block has at least one group of the split tiles.
 """
 
@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 TILE_ROWS = gl.constexpr(128)
-_BAND_TOKENS = gl.constexpr(2048)  # tiles go down this many tokens before moving along N, to stay in the L2
+_BAND_COLUMNS = gl.constexpr(2048)  # tiles cover this many columns before moving to other rows, to stay in the L2
 
 
 @gluon.jit
@@ -26,22 +26,23 @@ def job_count(work: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def locate(job: gl.tensor, work: gl.tuple, TOKENS: gl.constexpr) -> gl.tuple:
-    """A job's tile, first token, first weight row and range of groups.
+def locate(job: gl.tensor, work: gl.tuple, COLUMNS: gl.constexpr) -> gl.tuple:
+    """A job's tile, that tile's corner as (matrix, row, column), and the job's range of groups.
 
     Split tiles come last one first, so the early parts of a tile are ready when its final part ends.
     """
-    M, N, groups, split, _ = work
+    columns, rows, groups, split, _ = work
     low, high, touched = _share(work)
     whole = job >= touched
     tile = gl.where(whole, split + gl.program_id(0) + (job - touched) * gl.num_programs(0), (high - 1) // groups - job)
     begin = gl.where(whole, 0, gl.maximum(low - tile * groups, 0))
     end = gl.where(whole, groups, gl.minimum(high - tile * groups, groups))
-    BAND: gl.constexpr = _BAND_TOKENS // TOKENS
-    band_tiles = BAND * gl.cdiv(N, TILE_ROWS)
-    top, inside = tile // band_tiles * BAND, tile % band_tiles
-    height = gl.minimum(gl.cdiv(M, TOKENS) - top, BAND)
-    return tile, (top + inside % height) * TOKENS, inside // height * TILE_ROWS, begin, end
+    BAND: gl.constexpr = _BAND_COLUMNS // COLUMNS
+    across, down = gl.cdiv(columns, COLUMNS), gl.cdiv(rows, TILE_ROWS)
+    matrix, in_matrix = tile // (across * down), tile % (across * down)
+    band, in_band = in_matrix // (BAND * down) * BAND, in_matrix % (BAND * down)
+    width = gl.minimum(across - band, BAND)
+    return tile, (matrix, in_band // width * TILE_ROWS, (band + in_band % width) * COLUMNS), begin, end
 
 
 @gluon.jit

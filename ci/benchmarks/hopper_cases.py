@@ -1,0 +1,71 @@
+"""What the Hopper report measures, and the targets that it is held to."""
+
+from typing import NamedTuple
+
+import torch
+
+from .peers import Bf16, Humming, IntMm, ScaledMm
+
+
+class Row(NamedTuple):
+    """A mode, its peers, and the targets for the fastest peer's time over ours."""
+
+    a: object
+    w: str
+    peers: tuple
+    decode: float
+    prefill: float
+    least: float = 0.75
+
+    def __str__(self):
+        return f"{str(self.a).removeprefix('torch.')} x {self.w}"
+
+
+A8W4 = Row("fp8_row", "mxfp4", (Humming,), 1.3, 1.1)
+FP8_ROW = Row("fp8_row", "fp8_row", (ScaledMm,), 1.4, 1.0)
+FP8_BLOCK = Row("fp8_group128", "fp8_block128", (ScaledMm,), 1.2, 1.05)
+FP8_INT4 = Row("fp8_row", "int4_group128", (Humming,), 1.1, 0.95)
+BF16_MXFP4 = Row(torch.bfloat16, "mxfp4", (Humming,), 1.1, 0.95)
+BF16_INT4 = Row(torch.bfloat16, "int4_group128", (Humming,), 1.1, 0.95)
+MXFP8_MXFP4 = Row("mxfp8", "mxfp4", (Bf16,), 1.9, 0.9, least=0.6)
+ROWS = [
+    A8W4,
+    FP8_ROW,
+    Row("fp8_tensor", "fp8_tensor", (ScaledMm,), 1.0, 0.95),
+    FP8_BLOCK,
+    Row("int8_row", "int8_row", (IntMm, Humming), 1.05, 1.4),
+    FP8_INT4,
+    BF16_MXFP4,
+    BF16_INT4,
+    MXFP8_MXFP4,
+    Row("mxfp4", "mxfp4", (Bf16,), 1.9, 0.9, least=0.6),
+]
+
+# Modes with no peer of their own, and the row that each is reported beside.
+NEIGHBOURS = [
+    ("bf8_row", "bf8_row", FP8_ROW),
+    ("fp8_group128", "fp8_tensor", FP8_BLOCK),
+    ("fp8_tensor", "fp8_group128", FP8_BLOCK),
+    ("int4:e4m3fn:1x128", "fp8_tensor", FP8_BLOCK),
+    ("fp8_tensor", "int4:e4m3fn:1x128", FP8_INT4),
+    (torch.float16, "mxfp4", BF16_MXFP4),
+    (torch.float16, "int4_group128", BF16_INT4),
+    ("mxfp8", "mxfp8", MXFP8_MXFP4),
+]
+
+CORE_SHAPES = [(7168, 16384), (2112, 7168), (13824, 5120), (4096, 4096)]
+SHAPES = [*CORE_SHAPES, (5120, 13824), (24576, 1536), (2880, 2880)]
+DECODE = (1, 16, 64)
+PREFILL = (256, 1000, 4096)
+
+# From Llama-3 8B, Qwen3 32B and Wan2.2 5B. The heuristic was not fitted to these.
+UNSEEN_SHAPES = [(6144, 4096), (5120, 25600), (14336, 3072)]
+UNSEEN_TOKENS = (3, 17, 48, 65, 129, 257, 700, 2049)
+
+QUANTIZER_SHAPES = [(4096, 7168), (32760, 5120), (16, 7168)]
+
+
+def tokens_for(shape):
+    if shape in UNSEEN_SHAPES:
+        return UNSEEN_TOKENS
+    return (*DECODE, *PREFILL, *((32760,) if 13824 in shape else ()))

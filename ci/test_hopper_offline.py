@@ -1,0 +1,97 @@
+"""What can be shown of the Hopper kernels with no card: who is chosen, and what the compiler makes."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+import triton
+
+import narrowgemm as ng
+from harness import gemm_problem, quantize_problem, random_operand
+from harness.hopper import A8W4, MAIN_PAIRS, OTHER_PAIRS
+from narrowgemm.backend import kernels
+from narrowgemm_gluon.sm90.configs import Decode, DecodeTile, Prefill
+from narrowgemm_gluon.sm90.tiles import decode_tiles, prefill_tiles
+
+pytestmark = pytest.mark.hopper
+
+
+@pytest.fixture(autouse=True)
+def targeting_sm90():
+    with ng.use(target="sm90"):
+        yield
+
+
+@pytest.mark.parametrize("pair", MAIN_PAIRS + OTHER_PAIRS, ids=str)
+def test_prepare_leads_to_the_tuned_kernel_at_every_m(pair):
+    w = ng.prepare(random_operand(pair.w, (200, 256)), activations=pair.a)
+    assert ng.prepare(w, activations=pair.a) is w
+    for m in (1, 65, 5000):
+        explanation = ng.explain(random_operand(pair.a, (m, 256)), w)
+        assert (explanation.kernel, explanation.converts) == (pair.kernel.name, {})
+        assert explanation.accumulator != "hopper_fp8_fast"
+
+
+def test_a_weight_is_converted_only_if_a_kernel_needs_it():
+    a, w = random_operand("fp8_row", (5, 256)), random_operand("mxfp4", (200, 256))
+    unprepared = ng.explain(a, w)
+    assert (unprepared.kernel, unprepared.converts) == ("triton.gemm", {})
+    assert "see prepare" in unprepared.declined[A8W4.kernel.name]
+    with ng.use(backend="gluon"):
+        assert ng.explain(a, w).converts == {"w": "sm90_mxfp4_fp8"}
+    prepared = ng.prepare(w, activations="fp8_row")
+    assert ng.explain(torch.ones(5, 256), prepared).converts == {"w": "plain"}
+    with pytest.raises(ValueError, match="the target is sm90, but the tensors are on cpu"):
+        ng.gemm(a, prepared)
+
+
+@pytest.mark.parametrize("pair", MAIN_PAIRS, ids=str)
+def test_decode_scratch_is_a_few_megabytes(pair):
+    for m, n, k in (
+        (m, *shape) for m in (1, 16, 64) for shape in ((7168, 16384), (2112, 7168), (576, 7168), (64, 65536))
+    ):
+        problem = pair.problem(m, n, k)
+        scratch = pair.kernel.plan(problem, pair.kernel.configs(problem)[0]).scratch
+        assert scratch.get("handoff", 0) < 5e6
+
+
+def machine_code(launch, tmp_path):
+    compiled, cubin = launch.compile("sm90"), tmp_path / "kernel.cubin"
+    assert compiled.metadata.shared <= 227 * 1024
+    cubin.write_bytes(compiled.asm["cubin"])
+    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin], text=True)
+
+
+def tile_cases():
+    """CI compiles every tile of the headline mode and the last of each pipeline elsewhere."""
+    for pair in MAIN_PAIRS + OTHER_PAIRS:
+        for tiles in (decode_tiles(pair.mode), prefill_tiles(pair.mode)):
+            for index, tile in enumerate(tiles):
+                sampled = pair is A8W4 or (tile is tiles[-1] and (pair in MAIN_PAIRS or isinstance(tile, DecodeTile)))
+                marks = () if sampled else pytest.mark.exhaustive
+                yield pytest.param(pair, tile, id=f"{pair}-{type(tile).__name__}{index}", marks=marks)
+
+
+@pytest.mark.parametrize(("pair", "tile"), list(tile_cases()))
+def test_a_tile_compiles_to_wgmmas_that_are_not_serialized(pair, tile, tmp_path):
+    config = Decode(tile, 2) if isinstance(tile, DecodeTile) else Prefill(tile, 132, 132)
+    plan = pair.kernel.plan(pair.problem(1000, 4096, 4096, bias=torch.bfloat16, activation="silu"), config)
+    code = [machine_code(launch, tmp_path) for launch in plan.launches][-1]
+    assert 0 < code.count("WARPGROUP.DEPBAR") < len(re.findall(r"\b[HIQ]GMMA", code))
+
+
+@pytest.mark.parametrize(
+    ("name", "problem", "instruction"),
+    [
+        ("triton.quantize_groups", quantize_problem("sm90", "mxfp4", 4096, 7168), "LDG.E.128"),
+        ("triton.quantize_rows", quantize_problem("sm90", "fp8_row", 4096, 7168), "LDG.E.128"),
+        ("triton.quantize", quantize_problem("sm90", "fp8_block128", 4096, 7168), "LDG.E.128"),
+        ("triton.gemm", gemm_problem("sm90", "fp8_row", "mxfp4", 1000, 4096, 4096), "HGMMA"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_portable_kernels_compile(name, problem, instruction, tmp_path):
+    kernel = next(kernel for kernel in kernels() if kernel.name == name)
+    codes = [machine_code(launch, tmp_path) for launch in kernel.plan(problem, kernel.configs(problem)[0]).launches]
+    assert instruction in codes[-1]

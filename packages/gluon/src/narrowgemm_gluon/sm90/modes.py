@@ -1,0 +1,97 @@
+"""What a pair of formats asks of the pipelines. Everything here is a compile-time constant.
+
+The pipelines compute [rows, columns] = left @ right.T. Only wgmma's left operand can come from registers,
+so the rows are the weight's and the columns are tokens, unless two 8-bit operands are `swapped`.
+"""
+
+from dataclasses import dataclass, replace
+
+from narrowgemm.backend import GemmProblem, Operand
+
+from .strips import STEP
+
+FP8 = ("e4m3fn", "e5m2")
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Where one operand's scales apply: "none", "after" the sum, on each "step" of it, or "folded" into elements.
+
+    `block` lines share a scale. If `uniform`, one scale serves a whole panel of columns.
+    """
+
+    place: str = "none"
+    stored_as: str = "float32"
+    block: int = 1
+    uniform: bool = False
+
+
+@dataclass(frozen=True)
+class Mode:
+    """`left` is the left operand's stored element, and `right` the type in which wgmma reads the right one.
+
+    `summing` is "direct" into the total, "short" through Hopper's fp8 accumulator, or "stepwise" under scales.
+    """
+
+    left: str
+    right: str
+    summing: str
+    rows: Scaling
+    columns: Scaling
+    activation: str | None = None
+    swapped: bool = False
+
+    @property
+    def right_bytes(self) -> int:
+        return 2 if self.right in ("bfloat16", "float16") else 1
+
+    @property
+    def packed(self) -> bool:
+        return self.left in ("e2m1", "int4")
+
+    @property
+    def left_step_bytes(self) -> int:
+        """Shared memory for one row's step, with MXFP4's four offsets."""
+        return STEP // 2 + 4 * (self.left == "e2m1") if self.packed else STEP
+
+    @property
+    def left_in_registers(self) -> bool:
+        return self.packed or self.right_bytes == 2
+
+    def for_tile(self, columns: int, swapped: bool = False) -> "Mode":
+        mode = (
+            replace(self, left=self.right, right=self.left, rows=self.columns, columns=self.rows, swapped=True)
+            if swapped
+            else self
+        )
+        panel = min(columns, STEP)
+        uniform = mode.columns.place == "step" and columns % panel == 0 and mode.columns.block % panel == 0
+        return replace(mode, columns=replace(mode.columns, uniform=uniform))
+
+
+def unsupported_scales(operand: Operand) -> bool:
+    format = operand.format
+    if format is None:
+        return False
+    return format.block != (1, 32) if format.scale == "e8m0" else format.block[1] not in (None, STEP)
+
+
+def _scaling(operand: Operand) -> Scaling:
+    format = operand.format
+    if format is None:
+        return Scaling()
+    place = "folded" if format.scale == "e8m0" else "step" if format.block[1] else "after"
+    return Scaling(place, format.scale, format.block[0] or 1)
+
+
+def mode_of(problem: GemmProblem, right: str) -> Mode:
+    """MX activations have their scales folded as they are widened, and an MXFP4 weight leaves a factor per row."""
+    rows = Scaling("after") if problem.w.element == "e2m1" else _scaling(problem.w)
+    columns = _scaling(problem.a)
+    if columns.place == "folded":
+        columns = Scaling()
+    if not problem.out.dtype.is_floating_point:
+        rows = columns = Scaling()
+    stepwise = "step" in (rows.place, columns.place) or rows.place == "folded"
+    summing = "stepwise" if stepwise else "short" if right in FP8 else "direct"
+    return Mode(problem.w.element, right, summing, rows, columns, problem.activation)

@@ -1,0 +1,66 @@
+"""The finite list of tiles that each mode ships, with depths that follow from shared memory."""
+
+from functools import cache
+
+from .configs import DecodeTile, PrefillTile
+from .modes import Mode
+from .strips import STEP, STRIP
+
+SHARED_BYTES = 227 * 1024 - 640  # what one block may have, less its barriers
+
+
+def stage_bytes(mode: Mode, rows: int, columns: int) -> int:
+    """One step of both operands."""
+    return rows * mode.left_step_bytes + columns * STEP * mode.right_bytes
+
+
+def _decode_tile(mode: Mode, columns: int, steps: int, blocks_per_processor: int, swapped: bool = False) -> DecodeTile:
+    stages = (SHARED_BYTES // blocks_per_processor - 1024) // (steps * stage_bytes(mode, STRIP, columns))
+    return DecodeTile(columns, steps, max(2, min(stages, 16 // steps)), swapped)
+
+
+def _prefill_tile(mode: Mode, columns: int, loop: str, steps: int, swapped: bool = False) -> PrefillTile:
+    """Output buffers come before stages, once there are enough stages to cover a load's latency."""
+    stagings = [(buffers, staged) for staged in (64, 32) for buffers in (columns // staged, 2, 1)]
+    for buffers, staged in stagings:
+        stages = (SHARED_BYTES - 2 * buffers * staged * STRIP * 2) // stage_bytes(mode, 2 * STRIP, columns)
+        if stages >= (3 if mode.right_bytes == 2 else 4) and columns % (buffers * staged) == 0:
+            break
+    return PrefillTile(columns, loop, steps, min(stages, 7 if columns < 192 else 4), buffers, staged, swapped)
+
+
+def _swaps(mode: Mode) -> bool:
+    """A scale for each token is cheap along the rows, where a thread has two, and dear along the columns."""
+    return not mode.left_in_registers and mode.columns.place == "step"
+
+
+@cache
+def decode_tiles(mode: Mode) -> tuple[DecodeTile, ...]:
+    tiles = [_decode_tile(mode, *shape) for shape in ((8, 4, 2), (16, 4, 2), (32, 4, 2), (64, 4, 2), (64, 2, 2))]
+    if mode.right_bytes == 1 and not mode.packed:
+        tiles.append(_decode_tile(mode, 64, 4, 1))
+        tiles.append(_decode_tile(mode, 128, 2, 1, _swaps(mode)))
+    elif mode.right_bytes == 1:
+        tiles.append(_decode_tile(mode, 128, 2, 2))
+    if mode.packed:
+        tiles.append(_decode_tile(mode, 16, 2, 3))
+    return tuple(tiles)
+
+
+@cache
+def prefill_tiles(mode: Mode) -> tuple[PrefillTile, ...]:
+    if mode.summing == "stepwise":
+        swapped = _swaps(mode)
+        tiles = [_prefill_tile(mode, 128, "stepwise", 1, swapped)]
+        columns = mode.for_tile(256, swapped).columns
+        if columns.uniform or columns.place != "step":
+            tiles.append(_prefill_tile(mode, 256, "stepwise", 1, swapped))
+    elif mode.summing == "short":
+        middle = ("promoted", 4) if mode.packed else ("turns", 2, True)
+        shapes = [(128, "promoted", 4), (160, "promoted", 4), (192, *middle), (256, "turns", 2), (256, "direct", 4)]
+        tiles = [_prefill_tile(mode, *shape) for shape in shapes]
+    elif mode.right_bytes == 1:
+        tiles = [_prefill_tile(mode, columns, "direct", 4, columns == 192) for columns in (128, 160, 192, 256)]
+    else:
+        tiles = [_prefill_tile(mode, columns, "direct", 2) for columns in (128, 256)]
+    return tuple(tile for tile in tiles if tile.stages >= 3)
