@@ -1,0 +1,60 @@
+"""Checks that cannot fail, timings that flatter, and shapes that nobody tuned."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+import narrowgemm as ng
+from fault_cases.operands import ones
+from harness import on
+from narrowgemm import _gemm
+from narrowgemm._cli import gemm as command
+from narrowgemm._cli import main
+from narrowgemm._timing import cold_copies, race
+
+_H100_L2_BYTES = 50 << 20
+
+
+@pytest.mark.parametrize("checker", [1, 2], ids=["numpy", "torch"])
+@pytest.mark.parametrize(
+    ("where", "value", "status"), [(slice(0), 0, 0), (-1, 0, 1), ((2048, 7), torch.nan, 1)], ids=["right", "row", "nan"]
+)
+def test_a_zeroed_last_row_or_one_nan_fails_the_command(monkeypatch, checker, where, value, status):
+    def spoiled(a, w, out):
+        ng.gemm(a, w, out=out)[0][where] = value
+
+    monkeypatch.setattr(command, "gemm", spoiled)
+    assert main(["gemm", "-m=4097", "-n=512", f"-v={checker}", "-warmup=0", "-repeat=1", "-timer=cpu"]) == status
+
+
+def test_timed_weights_rotate_through_several_times_the_cache():
+    assert cold_copies(4096 * 4096) * 4096 * 4096 >= 4 * _H100_L2_BYTES
+
+
+@on("sm90")
+def test_a_cold_timing_implies_no_more_than_the_memorys_bandwidth(machine):
+    """A busy card only lowers the figure, so noise cannot fail this."""
+    a, w = ones("fp8_row", 1, 4096, "cuda"), ones("fp8_row", 4096, 4096, "cuda")
+    copies = [replace(w, data=w.data.clone()) for _ in range(cold_copies(w.nbytes))]
+    seconds = race({"cold": [partial(ng.gemm, a, copy) for copy in copies]}, rounds=3)["cold"] / 1e6
+    card = torch.cuda.get_device_properties(0)
+    assert w.nbytes / seconds <= 2 * 1e3 * card.memory_clock_rate * card.memory_bus_width / 8
+
+
+@pytest.mark.parametrize("target", ["sm90", "gfx950", "gfx1250"])
+def test_an_untuned_shape_gets_a_config_that_follows_m(target):
+    with ng.use(target):
+        w = ng.prepare(ones("fp8_block128", 2944, 1152, "cpu"), activations="fp8_group128")
+        configs = [ng.explain(ones("fp8_group128", m, 1152, "cpu"), w).config for m in (512, 16384)]
+    small, large = (getattr(config, "tile", config) for config in configs)
+    assert small != large
+
+
+def test_a_repeated_call_goes_straight_to_its_launch(monkeypatch):
+    a, w = ones("fp8_row", 1, 8192, "cpu"), ones("fp8_row", 1280, 8192, "cpu")
+    ng.gemm(a, w)
+    for step in ("check_call", "choose"):
+        monkeypatch.setattr(_gemm, step, None)
+    assert (ng.gemm(a, w) == 8192).all()
