@@ -150,7 +150,8 @@ def test_unlike_ct_and_torchao_an_int8_scale_divides_by_127_and_not_127_5():
 @pytest.mark.parametrize(
     ("packing", "array"),
     [
-        ("compressed_tensors", "ct_packed"), ("gptq", "gptq_packed"), ("awq", "awq_packed"), ("awq", "quark_uint4_reorder"),
+        ("compressed_tensors", "ct_packed"), ("gptq", "gptq_packed"), ("awq", "awq_packed"),
+        ("awq", "quark_uint4_reorder"),
         ("quark_reorder", "quark_int4_reorder"), ("quark_order", "quark_int4_order"),
         ("quark_channel", "quark_int4_channel_reorder"), ("aiter", "aiter_packed"),
     ],
@@ -171,7 +172,8 @@ def test_a_compressed_tensors_int4_weight_dequantizes_to_its_values():
 @pytest.mark.parametrize(
     ("tiling", "source", "array"),
     [
-        *(("weight_16x16", "w", name) for name in ("w_16x16", "w_gfx1250", "w_flydsl_w4")), ("weight_32x16", "w", "w_32x16"),
+        *(("weight_16x16", "w", name) for name in ("w_16x16", "w_gfx1250", "w_flydsl_w4")),
+        ("weight_32x16", "w", "w_32x16"),
         *(("scale_gfx950", "scale", name) for name in ("scale_flydsl_w4", "scale_gfx950_triton")),
         *((f"scale_gfx1250_{tile}", "scale", f"scale_gfx1250_{tile}") for tile in ("32x4", "16x4", "32x8")),
         ("scale_gfx1250_32x4", "scale_ragged", "scale_ragged_gfx1250_32x4"),

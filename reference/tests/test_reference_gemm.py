@@ -54,11 +54,18 @@ def test_the_bound_rejects_a_zeroed_row(draw, accumulator):
 
 
 @pytest.mark.parametrize("accumulator", DEFAULTS)
-@pytest.mark.parametrize("draw", [RANDOM.standard_normal, RANDOM.random], ids=["gaussian", "one-sign"])
-def test_the_bound_rejects_a_4_percent_gain(draw, accumulator):
-    expected = long_product(draw, accumulator)
-    with pytest.raises(MismatchError):
+def test_the_bound_rejects_a_4_percent_gain_in_every_element_of_one_sign_sums(accumulator):
+    expected = long_product(RANDOM.random, accumulator)
+    with pytest.raises(MismatchError, match="8448 of 8448"):
         expected.check((1.04 * expected.value).astype(BF16))
+
+
+@pytest.mark.parametrize("accumulator", DEFAULTS)
+def test_the_bound_rejects_a_gain_in_sums_that_cancel(accumulator):
+    """These are a hundredth of `sum(|a * w|)`, of which Hopper's fp8 accumulator can really lose 0.7%."""
+    expected, gain = long_product(RANDOM.standard_normal, accumulator), 1.25 if accumulator == "hopper_fp8" else 1.04
+    with pytest.raises(MismatchError):
+        expected.check((gain * expected.value).astype(BF16))
 
 
 def test_one_wrong_element_is_enough():

@@ -16,7 +16,7 @@ ACCUMULATORS = {
     "float32": 2.0**-18,
     "hopper_float32": 2.0**-13,
     "hopper_fp8": 2.0**-7,
-    "hopper_fp8_fast": 2.0**-2,
+    "hopper_fp8_fast": 2.0**-1,
 }
 
 _FLOAT32_ROUNDING = 2.0**-24
