@@ -124,7 +124,7 @@ def test_any_strides(m, arrangement):
 @EACH_MAIN_PAIR
 @pytest.mark.parametrize("m", [5, 333], ids=["decode", "prefill"])
 def test_batched_weights_with_their_own_biases(pair, m):
-    w, bias = prepared(pair, random_operand(pair.w, (5, 456, 576))), torch.randn(5, 456, device="cuda")
+    w, bias = prepared(pair, random_operand(pair.w, (5, 456, 576)), "dense"), torch.randn(5, 456, device="cuda")
     for leading in ((5,), ()):
         checked_gemm(
             pair.kernel.name, guarded_operand(random_operand(pair.a, (*leading, m, 576), "cuda")), w, bias=bias

@@ -125,10 +125,10 @@ def test_after_a_warm_up_no_m_compiles_anything(monkeypatch):
 
     w, compiled = operands(A8W4, 1, 1024, 1024)[1], []
     ng.warm_up(w, activations="fp8_row")
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
+    monkeypatch.setattr(triton.knobs.compilation, "listener", lambda src, **_: compiled.append(src.name))
     x = torch.ones(8192, 1024, device="cuda", dtype=torch.bfloat16)
     for m in (*range(1, 600), *range(600, 8192, 31), 8192):
         ng.gemm(ng.quantize(x[:m], "fp8_row"), w)
     assert compiled == []
     ng.quantize(x.half()[:, :48], "bf8_row")
-    assert len(compiled) == 1, "the hook sees a compile"
+    assert compiled == ["quantize_rows"], "the listener sees a compile"

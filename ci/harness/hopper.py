@@ -68,11 +68,11 @@ OTHER_PAIRS = [
 ]
 
 
-def prepared(pair, w):
+def prepared(pair, w, arrangement="padded"):
     """On the card, in the layout of the pair's kernel, between poison."""
     w = ng.prepare(w.to("cuda"), activations=pair.a)
     assert w.layout == pair.kernel.weight_layouts[0]
-    data = guarded_operand(w.data, "padded" if w.layout == "plain" else "dense")
+    data = guarded_operand(w.data, arrangement if w.layout == "plain" else "dense")
     scale = guarded_operand(w.scale, "dense" if w.format == "mxfp4" else "padded")
     return ng.QTensor.from_parts(data, scale, w.format, layout=w.layout, shape=w.shape)
 

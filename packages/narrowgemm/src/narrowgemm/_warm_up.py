@@ -39,6 +39,6 @@ def warm_up(
         if all(choice.kernel.backend == "reference" for choice in ran):
             return
         for choice in ran:
-            for config in choice.kernel.configs(choice.problem)[1:]:
+            for config in choice.kernel.configs(choice.problem):
                 with pin(choice.kernel.name, config):
                     layer(tokens)
