@@ -296,8 +296,8 @@ def double_tiles(source, y, rows, columns, batches: tl.constexpr):
 @pytest.mark.parametrize("batches", [0, 2])
 def test_host_and_device_descriptors_at_ragged_edges(target, batches):
     leading = [batches] * bool(batches)
-    x, y = torch.randn(*leading, 37, 64)[..., :48], torch.zeros(*leading, 37, 48)
+    x, y = torch.randn(*leading, 37, 64), torch.zeros(*leading, 37, 48)
     with emulate(target) as run:
-        double_tiles[3, 2](TensorDescriptor.from_tensor(x, [*leading, 16, 32]), y, 37, 48, batches)
-    assert torch.equal(y, 2 * x)
+        double_tiles[3, 2](TensorDescriptor(x, y.shape, x.stride(), [*leading, 16, 32]), y, 37, 48, batches)
+    assert torch.equal(y, 2 * x[..., :48])
     assert ("tensor_load_to_lds" in run.launches[0].counts.opcodes) == (target == "gfx1250")

@@ -59,18 +59,21 @@ def transpose_tiles(source, destination, WAITS: gl.constexpr):
     gfx1250.tdm.async_wait(0)
 
 
-def test_padded_tensor_transfers_and_their_missing_wait():
-    x, y = torch.arange(45.0 * 51).reshape(45, 51), torch.zeros(51, 48)[:, :45]
+def test_padded_tensor_transfers_their_missing_wait_and_their_bounds():
+    x, y = torch.arange(46.0 * 51).reshape(46, 51), torch.zeros(51, 48)[:, :45]
     padded = gl.PaddedSharedLayout.with_identity_for([[32, 4]], [32, 32], [1, 0])
     source, destination = (
         TensorDescriptor.from_tensor(*pair) for pair in ((x, [32, 32], padded), (y, [32, 32], ROWS.value))
     )
     with emulate("gfx1250"):
+        with pytest.raises(Fault, match=r"unsettled.*bytes \[9308, 9436\) of source.*inner bound"):
+            transpose_tiles[2, 2](source, destination, True)
+        source.shape = [45, 51]
         transpose_tiles[2, 2](source, destination, True)
-        assert torch.equal(y, x.T)
+        assert torch.equal(y, x[:45].T)
         with pytest.raises(Fault, match="tensor transfer"):
             transpose_tiles[2, 2](source, destination, False)
-        source.shape = [46, 51]
+        source.shape = [47, 51]
         with pytest.raises(Fault, match=r"out-of-bounds.*of source"):
             transpose_tiles[2, 2](source, destination, True)
 

@@ -27,6 +27,8 @@ _PADS, _PAD_INTERVAL, _PAD_AMOUNT, _BARRIER = (148, 1), (150, 3), (153, 7), (160
 _INDICES = 384
 _GROUP_DWORDS = (4, 8, 4, 4)
 _LONGEST_PIECE = 256
+# AMD-AGI/Primus-Turbo pull request 508 saw a page fault beyond it; ROCm/aiter pull request 4988 cured one with it.
+_INNER_BOUND_DISPUTE = "is kept in the tensor only by a load's inner bound, which may not limit a card's addresses"
 
 
 class _Shape(NamedTuple):
@@ -82,7 +84,8 @@ def _transfer(batch: Batch, ids: Array, descriptors: Array, shape: _Shape, loads
     offsets, present = _rows(descriptors, shape)
     column = np.arange(0, row_bytes, piece)
     inside = present[:, :, None] & (column < valid_bytes[:, None, None])
-    far = ((_field(descriptors, *_ADDRESS)[:, None] + offsets * element)[:, :, None] + column)[inside]
+    starts = _field(descriptors, *_ADDRESS)[:, None] + offsets * element
+    far = (starts[:, :, None] + column)[inside]
     packed = np.arange(offsets.shape[1])[:, None] * row_bytes + column
     if interval:
         packed += packed // interval * 4 * (shape.pad_amount + 1)
@@ -91,6 +94,8 @@ def _transfer(batch: Batch, ids: Array, descriptors: Array, shape: _Shape, loads
     if loads:
         data = np.zeros((*near.shape, piece), np.uint8)
         data[inside] = batch.memory.load(owners[inside], far, piece)
+        cut = present & (valid_bytes < row_bytes)[:, None]
+        batch.memory.check_passed_over(owners[:, :, 0][cut], starts[cut], row_bytes, _INNER_BOUND_DISPUTE)
         batch.lds.write(owners.reshape(-1), near.reshape(-1), data.reshape(-1, piece), Queue.TENSOR)
     else:
         batch.memory.store(owners[inside], far, batch.lds.read(owners[inside], near[inside], piece, Queue.TENSOR))

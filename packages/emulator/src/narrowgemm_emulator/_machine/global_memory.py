@@ -68,6 +68,16 @@ class GlobalMemory:
                 inside[part] = region.view.holds(addresses[part] - region.base, size)
         return inside
 
+    def check_passed_over(self, waves: Array, addresses: Array, size: int, reason: str) -> None:
+        """A card may fetch and discard these bytes, which is harmless between a tensor's first byte and its last."""
+        if not len(addresses):
+            return
+        for region, part in self._space.regions(addresses):
+            starts = addresses[part]
+            offsets, span = (starts - region.base, region.view.size) if region else (starts, 0)
+            if (beyond := (offsets < 0) | (offsets > span - size)).any():
+                raise self.refuse(int(waves[part][first(beyond)]), int(starts[first(beyond)]), size, reason)
+
     def refuse(self, wave: int, address: int, size: int, reason: str) -> Violation:
         """The fault for an access whose outcome on a card is not settled."""
         region, _ = next(self._space.regions(np.array([address])))
