@@ -105,6 +105,34 @@ def test_every_config_is_right_and_lean(case, config):
         assert lean.counts.other_per_mflop <= MOST_OTHER_PER_MFLOP[case.target]
 
 
+def other_operands():
+    """Scale types and mixtures of layouts that the sweep does not have. CI takes one for each kernel."""
+    grouped = [
+        ("int4:bfloat16:128x128", "int4:float16:1x128", "gfx950_group_scales", "gfx950_group_scales"),
+        ("e4m3fn:e8m0:1x128", "e4m3fn:e8m0:128x128", "plain", "aiter_16x16"),
+        ("e5m2:float16:1xall", "int4_group128", "plain", "gfx950_group"),
+        ("fp8_block128", "e4m3fn:e8m0:1xall", "plain", "plain"),
+    ]
+    families = [[Case("gfx950", "group", *operands) for operands in grouped]]
+    for target in ("gfx950", "gfx1250"):
+        tiled = f"aiter_{target}"
+        layouts = [("plain", tiled), (f"{tiled}_scales", "aiter_16x16"), ("plain", f"{tiled}_scales")]
+        families.append([Case(target, "mxfp4", "mxfp4", "mxfp4", *pair) for pair in layouts])
+        families.append([Case(target, "a8w8", "e5m2:bfloat16:1xall", "e4m3fn:e8m0:1xall")])
+    for family in families:
+        for case, tile in itertools.product(family, (0, -1)):
+            marks = [pytest.mark.emulated, *[pytest.mark.exhaustive] * ((case, tile) != (family[0], 0))]
+            yield pytest.param(case, case.tiles[tile], id=f"{case}-{case.tiles[tile].m}", marks=marks)
+
+
+@pytest.mark.parametrize(("case", "tile"), list(other_operands()))
+def test_other_scale_types_and_mixed_layouts(case, tile):
+    a, w = operands(case, tile.m + 3, 144, 9 * case.step + 32)
+    with emulate(case.target) as run:
+        checked_gemm(case.name, a, w, config=Config(tile), out_dtype=torch.float32)
+    check_lean(case, run.launches[-1])
+
+
 @on("gfx950")
 @pytest.mark.parametrize("tile", [0, -2], ids=["decode", "prefill"])
 def test_both_group_pipelines_take_every_length_of_tail(machine, tile):

@@ -73,7 +73,7 @@ def test_every_config_writes_every_byte_on_both_sides_of_its_edges(target, index
     kernel = record(name(target))
     strip, layout = kernel.strips[index], kernel.layouts[tiled]
     heights = itertools.cycle((1, strip.rows - 1, strip.rows + 1, 33))
-    for rows, blocks in zip(heights, (3, 7, 9, 19, strip.blocks - 1, 2 * strip.blocks + 5), strict=False):
+    for rows, blocks in zip(heights, (3, 7, 8, 9, 19, strip.blocks - 1, 2 * strip.blocks + 5), strict=False):
         x = guarded_operand(torch.randn(2, rows, 32 * blocks).to(dtype), "padded")
         with emulate(target) as run:
             q = checked_quantize(kernel.name, x, format, config=strip, layout=layout)
@@ -87,7 +87,8 @@ def test_every_config_writes_every_byte_on_both_sides_of_its_edges(target, index
             for opcode in launch.counts.opcodes
             if opcode.startswith(("buffer_load", "global_load", "tensor_load"))
         }
-        assert loads == {"buffer_load_dwordx4" if target == "gfx950" else "tensor_load_to_lds"}
+        ragged = {"buffer_load_b128"} if blocks % 8 else set()
+        assert loads == ({"buffer_load_dwordx4"} if target == "gfx950" else {"tensor_load_to_lds"} | ragged)
 
 
 @BOTH

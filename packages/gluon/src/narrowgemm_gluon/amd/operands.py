@@ -83,9 +83,3 @@ def load_lines(source: gl.tuple, lines: gl.tensor, count: gl.tensor) -> gl.tenso
 def row_scales(scales: gl.tuple, rows: gl.tensor, count: gl.tensor, TYPE: gl.constexpr) -> gl.tuple:
     """`split_scale` of scales that cover whole rows."""
     return split_scale(decode(load_lines(scales, rows, count), TYPE))
-
-
-@gluon.jit
-def without_padding(codes: gl.tensor, length: gl.tensor) -> gl.tensor:
-    """A step's MX scales, 0 beyond `length` elements. A layout's padding may hold NaN, which zeros would not cancel."""
-    return gl.where((gl.arange(0, 8, gl.SliceLayout(0, codes.type.layout)) * 32 < length)[None, :], codes, 0)

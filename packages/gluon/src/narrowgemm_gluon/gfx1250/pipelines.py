@@ -24,14 +24,19 @@ def _sums_layout(side: Side, tile: Tile, packed: bool) -> gl.amd.AMDWMMALayout:
 def _fill(
     a: Operand, w: Operand, start: gl.tensor, length: gl.tensor, TILE: gl.constexpr, STEPS: gl.constexpr
 ) -> gl.tuple:
-    """Both rings, with their first `STEPS` in flight."""
+    """Both rings with their first `STEPS` begun, and the range of steps. A ragged one counts as step -1."""
     PARENT: gl.constexpr = _sums_layout(a.SIDE, TILE, True)
     a_ring = make_ring(a, start, TILE.m, TILE.stages, gl.DotOperandLayout(0, PARENT, 16))
     w_ring = make_ring(w, start, TILE.n, TILE.stages, gl.DotOperandLayout(1, PARENT, 16))
     streams = a_ring.streams + w_ring.streams
-    for step in gl.static_range(STEPS):
-        fetch(streams, slots(streams, step), step, length)
-    return a_ring, w_ring
+    first, end = gl.where(length % a.SIDE.step > 0, -1, 0), length // a.SIDE.step
+    for stage in gl.static_range(STEPS):
+        fetch(streams, slots(streams, stage), first + stage, (first + stage).to(gl.uint32) < end.to(gl.uint32))
+    if first < 0:
+        tiles = [stream.load_ragged(length) for stream in streams]
+        for i in gl.static_range(len(streams)):
+            streams[i].stages.index(0).store(tiles[i])
+    return a_ring, w_ring, first, end
 
 
 @gluon.jit
@@ -47,20 +52,17 @@ def _multiply(a: gl.tuple, w: gl.tuple, total: gl.tensor) -> gl.tensor:
 @gluon.jit
 def decode_loop(a: Operand, w: Operand, start: gl.tensor, length: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
     """Bound by memory: every stage but the one being read is in flight."""
-    STEP: gl.constexpr = a.SIDE.step
     AHEAD: gl.constexpr = TILE.stages - 1
-    a_ring, w_ring = _fill(a, w, start, length, TILE, AHEAD)
+    a_ring, w_ring, first, end = _fill(a, w, start, length, TILE, AHEAD)
     streams = a_ring.streams + w_ring.streams
     total = gl.zeros((TILE.m, TILE.n), sum_type(a.SIDE), _sums_layout(a.SIDE, TILE, False))
     stage, spent = 0, slots(streams, AHEAD)
-    for step in range((length - 1) // STEP):
+    for step in range(first + AHEAD, end + AHEAD):
         tdm.async_wait(AHEAD - 1)
-        fetch(streams, spent, step + AHEAD, length)
-        total = _multiply(a_ring.read(stage, 0, TILE.m, None), w_ring.read(stage, 0, TILE.n, None), total)
+        fetch(streams, spent, step, step < end)
+        total = _multiply(a_ring.read(stage, 0, TILE.m), w_ring.read(stage, 0, TILE.n), total)
         stage, spent = gl.where(stage == AHEAD, 0, stage + 1), slots(streams, stage)
     tdm.async_wait(0)
-    left = (length - 1) % STEP + 1
-    total = _multiply(a_ring.read(stage, 0, TILE.m, left), w_ring.read(stage, 0, TILE.n, left), total)
     return ((total,),)
 
 
@@ -74,32 +76,32 @@ def _multiply_apart(a: gl.tuple, w: gl.tuple, total: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _read_part(ring: Ring, stage: gl.tensor, PART: gl.constexpr, length: gl.tensor) -> gl.tuple:
+def _read_part(ring: Ring, stage: gl.tensor, PART: gl.constexpr) -> gl.tuple:
     """A quarter of the activations' rows, or a half of the weights'."""
     COUNT: gl.constexpr = ring.ROWS // (2 if ring.SIDE.index else 4)
-    return ring.read(stage, PART * COUNT, COUNT, length)
+    return ring.read(stage, PART * COUNT, COUNT)
 
 
 @gluon.jit
 def _prefill_step(
-    a_ring: Ring, w_ring: Ring, state: gl.tuple, step: gl.tensor, length: gl.tensor, STAGES: gl.constexpr
-) -> gl.tuple:
-    """Do the last two blocks of the step before, and the first six of this one.
+    a_ring: Ring, w_ring: Ring, state: gl.tuple, turn: gl.tensor, first: gl.tensor, FETCHES: gl.constexpr,
+    STAGES: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """Do the last two blocks of the step before, and the first six of this one, which is `turn` after `first`.
 
     So a block or more of matrix work covers each read. Reads finish in order, and one wait serves several.
     """
     spent, a, w_right, left, right = state
-    streams, stage = a_ring.streams + w_ring.streams, step & (STAGES - 1)
-    rest = None if length is None else length - step * a_ring.SIDE.step
+    streams, stage = a_ring.streams + w_ring.streams, turn & (STAGES - 1)
     tdm.async_wait(STAGES - 2)
-    fetch(streams, spent, step + (STAGES - 1), length)
-    w_left = _read_part(w_ring, stage, 0, rest)
-    a_1, a_0 = _read_part(a_ring, stage, 1, rest), _read_part(a_ring, stage, 0, rest)
+    fetch(streams, spent, first + turn + (STAGES - 1), FETCHES)
+    w_left = _read_part(w_ring, stage, 0)
+    a_1, a_0 = _read_part(a_ring, stage, 1), _read_part(a_ring, stage, 0)
     right_2 = _multiply_apart(a[0], w_right, right[2])
     right_3 = _multiply_apart(a[1], w_right, right[3])
     left_0 = _multiply_apart(a_0, w_left, left[0])
-    a_2, w_right = _read_part(a_ring, stage, 2, rest), _read_part(w_ring, stage, 1, rest)
-    a_3 = _read_part(a_ring, stage, 3, rest)
+    a_2, w_right = _read_part(a_ring, stage, 2), _read_part(w_ring, stage, 1)
+    a_3 = _read_part(a_ring, stage, 3)
     left_1 = _multiply_apart(a_1, w_left, left[1])
     left_2 = _multiply_apart(a_2, w_left, left[2])
     left_3 = _multiply_apart(a_3, w_left, left[3])
@@ -112,25 +114,23 @@ def _prefill_step(
 @gluon.jit
 def prefill_loop(a: Operand, w: Operand, start: gl.tensor, length: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
     """Bound by the matrix unit: one wave to a SIMD, which multiplies its tile as four rows of two blocks."""
-    STEP: gl.constexpr = a.SIDE.step
     STAGES: gl.constexpr = TILE.stages
     gl.static_assert(STAGES & (STAGES - 1) == 0)
-    a_ring, w_ring = _fill(a, w, start, length, TILE, STAGES)
+    a_ring, w_ring, first, end = _fill(a, w, start, length, TILE, STAGES)
     zeros = gl.zeros((TILE.m // 4, TILE.n // 2), sum_type(a.SIDE), _sums_layout(a.SIDE, TILE, False))
     tdm.async_wait(STAGES - 1)
-    w_left, w_right = _read_part(w_ring, 0, 0, length), _read_part(w_ring, 0, 1, length)
+    w_left, w_right = _read_part(w_ring, 0, 0), _read_part(w_ring, 0, 1)
     parts: gl.tuple = ()
     left: gl.tuple = ()
     for i in gl.static_range(4):
-        parts += (_read_part(a_ring, 0, i, length),)
+        parts += (_read_part(a_ring, 0, i),)
         left += (_multiply(parts[i], w_left, zeros),)
     right = _multiply(parts[0], w_right, zeros), _multiply(parts[1], w_right, zeros), zeros, zeros
     state = slots(a_ring.streams + w_ring.streams, 0), parts[2:], w_right, left, right
-    tail = gl.maximum(length // STEP - (STAGES - 1), 1)  # the first step whose fetch is not whole
-    for step in range(1, tail):
-        state = _prefill_step(a_ring, w_ring, state, step, None, STAGES)
-    for step in range(tail, gl.cdiv(length, STEP)):
-        state = _prefill_step(a_ring, w_ring, state, step, length, STAGES)
+    for turn in range(1, end - first - (STAGES - 1)):
+        state = _prefill_step(a_ring, w_ring, state, turn, first, True, STAGES)
+    for turn in range(gl.maximum(end - first - (STAGES - 1), 1), end - first):
+        state = _prefill_step(a_ring, w_ring, state, turn, first, False, STAGES)
     _, parts, w_right, left, right = state
     tdm.async_wait(0)
     right_2, right_3 = _multiply(parts[0], w_right, right[2]), _multiply(parts[1], w_right, right[3])

@@ -2,7 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.amd.gfx1250 import buffer_store, tdm
+from triton.experimental.gluon.language.amd.gfx1250 import buffer_load, buffer_store, tdm
 
 from ..amd.mx_encoding import encode_blocks, locate, store_scales
 
@@ -21,7 +21,10 @@ def quantize_mx(
     scale_matrix: gl.tensor, scale_row: gl.tensor, rows: gl.tensor, blocks: gl.tensor,
     CODING: gl.constexpr, CLIPS: gl.constexpr, TILED: gl.constexpr, ROWS: gl.constexpr, BLOCKS: gl.constexpr,
 ) -> None:  # fmt: skip
-    """A workgroup takes `BLOCKS` of `ROWS` rows, encoding one tile while the next arrives and the last leaves."""
+    """A workgroup takes `BLOCKS` of `ROWS` rows, encoding one tile while the next arrives and the last leaves.
+
+    The inner bound of a TDM load is reported not to limit its addresses, so a ragged tile comes by ordinary loads.
+    """
     TYPE: gl.constexpr = x.dtype.element_ty
     WORDS: gl.constexpr = TYPE.primitive_bitwidth  # in a block
     BYTES: gl.constexpr = 32 // CODING.per_byte
@@ -33,22 +36,26 @@ def quantize_mx(
     words = (x + matrix * x_strides[0] + top * x_strides[1] + left * 32).to(gl.pointer_type(gl.uint32))
     data += matrix * data_strides[0] + top * data_strides[1] + left * BYTES
     scale += matrix * scale_matrix
-    source = tdm.make_tensor_descriptor(
-        words, (rows, blocks * WORDS), (x_strides[1] // (32 // WORDS), 1), (ROWS, _WIDTH * WORDS), INPUT
-    )
+    pitch = x_strides[1] // (128 // WORDS) * 4
+    source = tdm.make_tensor_descriptor(words, (rows, blocks * WORDS), (pitch, 1), (ROWS, _WIDTH * WORDS), INPUT)
     sink = tdm.make_tensor_descriptor(
         data, (rows, blocks * BYTES), (data_strides[1], 1), (ROWS, _WIDTH * BYTES), OUTPUT
     )
     inputs = gl.allocate_shared_memory(gl.uint32, [2, ROWS, _WIDTH * WORDS], INPUT)
     outputs = gl.allocate_shared_memory(gl.uint8, [2, ROWS, _WIDTH * BYTES], OUTPUT)
 
-    tdm.async_load(source, [0, 0], inputs.index(0))
-    tdm.async_load(source, [0, _WIDTH * WORDS], inputs.index(1), blocks > _WIDTH)
+    tdm.async_load(source, [0, 0], inputs.index(0), blocks >= _WIDTH)
+    tdm.async_load(source, [0, _WIDTH * WORDS], inputs.index(1), blocks >= 2 * _WIDTH)
     tdm.async_wait(1)
     for first in range(0, blocks, _WIDTH):
         turn = first // _WIDTH & 1
-        tile = inputs.index(turn).load(LAYOUT)
-        tdm.async_load(source, [0, (first + 2 * _WIDTH) * WORDS], inputs.index(turn), first + 2 * _WIDTH < blocks)
+        if first + _WIDTH <= blocks:
+            tile = inputs.index(turn).load(LAYOUT)
+        else:
+            line = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+            word = first * WORDS + gl.arange(0, _WIDTH * WORDS, gl.SliceLayout(0, LAYOUT))[None, :]
+            tile = buffer_load(words, line * pitch + word, (line < rows) & (word < blocks * WORDS))
+        tdm.async_load(source, [0, (first + 2 * _WIDTH) * WORDS], inputs.index(turn), first + 3 * _WIDTH <= blocks)
         codes, scale_codes = encode_blocks(tile.reshape(ROWS, _WIDTH, WORDS), TYPE, CODING, CLIPS)
         outputs.index(turn).store(codes.reshape(ROWS, _WIDTH * BYTES))
         tdm.async_store(sink, [0, first * BYTES], outputs.index(turn))

@@ -1,14 +1,15 @@
 """Device code that carries rows of an operand from memory through LDS to the matrix unit's registers.
 
-TDM descriptors hold the true extents, and a transfer fills what lies beyond them with zeros.
+A TDM transfer fills the rows that do not exist with zeros. Its bound along K is reported to limit the data but not the
+addresses, so TDM takes only whole steps. A ragged last step comes by ordinary loads, and is multiplied first.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd.cdna4.async_copy import load_shared_relaxed
-from triton.experimental.gluon.language.amd.gfx1250 import get_wmma_scale_layout, tdm
+from triton.experimental.gluon.language.amd.gfx1250 import buffer_load, get_wmma_scale_layout, tdm
 
-from ..amd.operands import Operand, aggregate, register_type, without_padding
+from ..amd.operands import Operand, aggregate, register_type
 from ..amd.sides import Side
 
 _IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
@@ -34,26 +35,39 @@ def _mx_scale_layout(side: Side, rows: int) -> gl.SharedLinearLayout:
     return gl.SharedLinearLayout([[0, 1], [0, 2], *down[:together], [0, 4], *down[together:]])
 
 
+@gluon.constexpr_function
+def _ragged_layout(columns: int, run: int) -> gl.BlockedLayout:
+    across = min(columns // run, 32)
+    return gl.BlockedLayout([1, run], [32 // across, across], [4, 1] if across < 32 else [1, 4], [1, 0])
+
+
 @aggregate
 class Stream:
     """A matrix that passes through a ring of LDS stages, `STEP` elements of K to each, in units of `GRAIN`."""
 
+    corner: gl.tensor
     source: tdm.tensor_descriptor
     stages: gl.shared_memory_descriptor
+    row_stride: gl.tensor
     STEP: gl.constexpr
     GRAIN: gl.constexpr
 
     @gluon.jit
-    def transfer(self, step: gl.tensor, length: gl.tensor) -> tdm.tensor_descriptor:
-        """Bounds are set outright: letting the offsets shrink them costs dozens of vector instructions."""
+    def load_ragged(self, length: gl.tensor) -> gl.tensor:
+        """The step in which `length` ends, with zeros beyond it."""
         COLUMNS: gl.constexpr = self.stages.shape[2]
-        source = tdm.update_tensor_descriptor(self.source, add_offsets=[0, step * COLUMNS], pred=True)
-        if length is not None:
-            left = length - step * self.STEP
-            grains = gl.cdiv(gl.maximum(left, 0).to(gl.uint32), self.GRAIN).to(gl.int32)
-            bounds = source.shape[0], grains * (COLUMNS * self.GRAIN // self.STEP)
-            source = tdm.update_tensor_descriptor(source, set_bounds=bounds, pred=left > 0)
-        return source
+        PER_GRAIN: gl.constexpr = COLUMNS * self.GRAIN // self.STEP
+        ARE_SCALES: gl.constexpr = self.corner.dtype.element_ty == gl.int32
+        LAYOUT: gl.constexpr = _ragged_layout(COLUMNS, 1 if ARE_SCALES else 16)
+        row = gl.arange(0, self.stages.shape[1], gl.SliceLayout(1, LAYOUT))[:, None]
+        column = gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
+        left = length % self.STEP
+        inside = (row < self.source.shape[0]) & (column < gl.cdiv(left, self.GRAIN) * PER_GRAIN)
+        tile = buffer_load(self.corner + length // self.STEP * COLUMNS, row * self.row_stride + column, inside)
+        if ARE_SCALES:  # a layout's padding may hold NaN, which zeros would not cancel
+            blocks = (left - column // PER_GRAIN * self.GRAIN) // 32
+            tile &= gl.where(blocks < 4, (1 << 8 * (blocks & 3)) - 1, -1)
+        return tile
 
 
 @gluon.jit
@@ -62,13 +76,16 @@ def slots(streams: gl.tuple, stage: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def fetch(streams: gl.tuple, into: gl.tuple, step: gl.tensor, length: gl.tensor) -> None:
-    """Start loading a step of K, whose `length` is None if that step is known to be whole.
+def fetch(streams: gl.tuple, into: gl.tuple, step: gl.tensor, wanted: gl.tensor) -> None:
+    """Start loading a whole step of K, if it is `wanted`.
 
     Each wave issues one transfer, of one stream: a wave may have only about a dozen in flight.
     """
     gl.static_assert(gl.num_warps() == 4)
-    sources = [stream.transfer(step, length) for stream in streams]
+    sources = [
+        tdm.update_tensor_descriptor(stream.source, add_offsets=[0, step * stream.stages.shape[2]], pred=wanted)
+        for stream in streams
+    ]
     if len(streams) == 2:
         tdm.async_load_fused(((sources[0], into[0], 0b0011), (sources[1], into[1], 0b1100)))
     else:
@@ -90,7 +107,8 @@ def _stream(
     """To TDM, each `BAND` of interleaved rows is one long row."""
     BLOCK: gl.constexpr = [ROWS // BAND, COLUMNS * BAND]
     source = tdm.make_tensor_descriptor(corner, (gl.cdiv(rows, BAND), BLOCK[1]), (row_stride * BAND, 1), BLOCK, LAYOUT)
-    return Stream(source, gl.allocate_shared_memory(source.dtype, [STAGES, BLOCK[0], BLOCK[1]], LAYOUT), STEP, GRAIN)
+    stages = gl.allocate_shared_memory(source.dtype, [STAGES, BLOCK[0], BLOCK[1]], LAYOUT)
+    return Stream(corner, source, stages, row_stride * BAND, STEP, GRAIN)
 
 
 @aggregate
@@ -103,8 +121,8 @@ class Ring:
     LAYOUT: gl.constexpr
 
     @gluon.jit
-    def read(self, stage: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr, length: gl.tensor) -> gl.tuple:
-        """The elements and scales of `COUNT` rows. `length` is what is left of K, or None for a whole step."""
+    def read(self, stage: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr) -> gl.tuple:
+        """The elements and scales of `COUNT` rows."""
         tile, scales = self.streams[0].stages.index(stage), None
         if self.SIDE.shuffled:
             tile = tile.reinterpret(tile.dtype, [self.ROWS, 128], _shuffled_layout(self.ROWS))
@@ -115,8 +133,6 @@ class Ring:
             codes = self.streams[1].stages.index(stage)
             codes = codes.reinterpret(gl.uint8, [self.ROWS, 8], _mx_scale_layout(self.SIDE, self.ROWS))
             scales = load_shared_relaxed(codes.slice(FIRST, COUNT), get_wmma_scale_layout(self.LAYOUT, [COUNT, 8]))
-            if length is not None:
-                scales = without_padding(scales, length)
         return load_shared_relaxed(tile, self.LAYOUT), scales
 
 
@@ -131,7 +147,7 @@ def make_ring(
     corner = operand.data.to(gl.pointer_type(register_type(SIDE))) + start // PER_BYTE * BAND
     SHARED: gl.constexpr = _IN_ORDER if SIDE.shuffled else _padded_layout(ROWS)
     streams: gl.tuple = (
-        _stream(corner, operand.rows, operand.row_stride, ROWS, 128, BAND, STAGES, SHARED, SIDE.step, PER_BYTE),
+        _stream(corner, operand.rows, operand.row_stride, ROWS, 128, BAND, STAGES, SHARED, SIDE.step, 16 * PER_BYTE),
     )
     if SIDE.scaling == "mx":
         SCALE_BAND: gl.constexpr = 32 if SIDE.tiled_scales else 1

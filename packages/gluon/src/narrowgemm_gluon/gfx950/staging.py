@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.amd.cdna4 import async_copy, get_mfma_sc
 
 from narrowgemm_triton.elements import decode
 
-from ..amd.operands import Operand, aggregate, register_type, row_scales, split_scale, without_padding
+from ..amd.operands import Operand, aggregate, register_type, row_scales, split_scale
 from ..amd.sides import Side
 from .int4 import int4_to_e4m3
 
@@ -61,7 +61,7 @@ def _int4_word_layout(layout: gl.DistributedLinearLayout, index: int) -> gl.Dist
 
 @aggregate
 class Ring:
-    """LDS stages for `ROWS` rows of a tile, from its row `FIRST` on. `k` counts elements from `start`, up to `length`."""
+    """LDS stages for `ROWS` rows of a tile, from its row `FIRST` on. `k` counts from element `start` of K."""
 
     operand: Operand
     data: gl.shared_memory_descriptor
@@ -149,8 +149,8 @@ class Ring:
         LAYOUT: gl.constexpr = get_mfma_scale_layout(self.LAYOUT, [self.ROWS, 8])
         tile = self.scales.index(stage).reinterpret(gl.uint8, [HELD, 8], _mx_scale_layout(self.operand.SIDE, HELD))
         codes = async_copy.load_shared_relaxed(tile.slice(0, self.ROWS), LAYOUT)
-        if not WHOLE:
-            codes = without_padding(codes, self.length - k)
+        if not WHOLE:  # a layout's padding may hold NaN, which zeros would not cancel
+            codes = gl.where((gl.arange(0, 8, gl.SliceLayout(0, LAYOUT)) * 32 < self.length - k)[None, :], codes, 0)
         return codes
 
     @gluon.jit
