@@ -148,6 +148,15 @@ def test_a_repacked_copy_follows_its_weight_and_dies_with_it(front, repacks):
     assert len(_repacked._copies) <= before
 
 
+def test_another_weight_at_the_same_address_is_not_taken_for_the_first():
+    a, w, arguments = random_case("gemm_a8w8_bpreshuffle")
+    memory = arguments[1].view(torch.uint8).numpy()
+    first = torch.from_numpy(memory).view(FP8)
+    y = aiter.gemm_a8w8_bpreshuffle(a.data, first, a.scale, w.scale)
+    memory ^= 0x80
+    assert torch.equal(aiter.gemm_a8w8_bpreshuffle(a.data, torch.from_numpy(memory).view(FP8), a.scale, w.scale), -y)
+
+
 def test_writes_to_scales_are_seen_even_in_inference_mode():
     with torch.inference_mode():
         a, w, arguments = random_case("gemm_a4w4")

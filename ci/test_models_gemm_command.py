@@ -8,6 +8,7 @@ import torch
 from harness import cuda_target, on
 from narrowgemm._cli import gemm as command
 from narrowgemm._cli import info, main
+from narrowgemm._cli.gemm_operands import PRECISIONS
 from narrowgemm.backend import journal
 from narrowgemm_triton import gemm_record, quantize_records
 
@@ -138,6 +139,14 @@ def test_an_absent_amd_card_is_emulated_and_not_timed(gemm, target, flags, backe
     assert f"emulated {target}" in text
     assert "verdict: correct" in text
     assert not re.search("TFLOPS|GB/s| ms", text)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["gfx950", "gfx1250"])
+@pytest.mark.parametrize(("prec", "mode"), [(prec, mode) for prec, (*_, modes) in PRECISIONS.items() for mode in modes])
+def test_every_precision_and_mode_runs_on_each_amd_target(gemm, target, prec, mode):
+    status, text, ran = gemm(f"{SMALL} -target={target} -prec={prec} -quant_mode={mode} -preshuffleb -preshufflequant")
+    assert (status, {choice.problem.target for choice in ran}) == (0, {target}), text
 
 
 @on("sm90")

@@ -65,6 +65,43 @@ def test_a_peers_checkpoint_runs_in_its_model(name, activations, tolerance):
     assert model.generate(IDS, max_new_tokens=2, min_new_tokens=2).shape == (1, 19)
 
 
+@pytest.mark.parametrize(
+    ("packed", "method"), [("reorder", "reorder"), ("order", "order"), ("channel_reorder", "reorder")]
+)
+def test_each_of_quarks_int4_packings(tmp_path, packed, method):
+    with np.load(GOLDEN / "int4.npz") as vectors:
+        words, values = torch.from_numpy(vectors[f"quark_int4_{packed}"]), torch.from_numpy(vectors["values"])
+    per_channel = "channel" in packed
+    scale = torch.rand(16) if per_channel else torch.rand(2, 16)
+    spec = {"qscheme": "per_channel", "ch_axis": 0} if per_channel else {"qscheme": "per_group", "group_size": 128}
+    config = {"export": {"pack_method": method}, "global_quant_config": {"weight": spec | {"dtype": "int4"}}}
+    save_file({"up.weight": words.contiguous(), "up.weight_scale": scale}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config | {"quant_method": "quark"}}))
+    expected = values * (scale[:, None] if per_channel else scale.T.repeat_interleave(128, 1))
+    assert torch.equal(ng.dequantize(ng.load(tmp_path)["up.weight"]), expected)
+
+
+def test_quarks_per_token_scheme_with_a_quantized_cache(tmp_path):
+    tensors = load_file(CHECKPOINTS / "ct_fp8_dynamic/model.safetensors")
+    tensors = {name: tensor.flatten() if "scale" in name else tensor for name, tensor in tensors.items()}
+    save_file(
+        tensors | {"model.layers.0.self_attn.k_proj.output_scale": torch.ones(())}, tmp_path / "model.safetensors"
+    )
+    config = json.loads((CHECKPOINTS / "quark_fp8/config.json").read_text())
+    quark = config["quantization_config"]
+    layer = quark["global_quant_config"]
+    quark["layer_quant_config"] = quark["kv_cache_quant_config"] = {
+        "*k_proj": layer | {"output_tensors": {"dtype": "fp8"}}
+    }
+    layer["weight"] |= {"qscheme": "per_channel", "ch_axis": 0}
+    layer["input_tensors"] |= {"qscheme": "per_channel", "ch_axis": 1, "is_dynamic": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.warns(UserWarning, match="KV cache stays unquantized"):
+        model = ng.load_model(empty_model(tmp_path), tmp_path)
+    twin = ng.load_model(empty_model(tmp_path), CHECKPOINTS / "ct_fp8_dynamic")
+    assert torch.equal(model(IDS).logits, twin(IDS).logits)
+
+
 def test_gpt_oss_experts_have_transformers_own_values(tmp_path):
     with np.load(GOLDEN / "gptoss.npz") as vectors:
         blocks, scales, expected = (torch.from_numpy(vectors[name]) for name in ("blocks", "scales", "dequant"))
@@ -125,6 +162,8 @@ def test_a_sharded_tied_model_converts_and_saves_as_it_quantizes(tmp_path, head)
     model.save_pretrained(tmp_path / "float", max_shard_size="40KB")
     (tmp_path / "plan.json").write_text(json.dumps(plan))
     assert main(["convert", str(tmp_path / "float"), str(tmp_path / "converted"), f"--plan={tmp_path}/plan.json"]) == 0
+    with pytest.raises(OSError, match="no file named"):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "converted")
     expected = ng.quantize_model(model, plan)(IDS).logits
     model.save_pretrained(tmp_path / "saved", max_shard_size="10KB")
     for folder in (tmp_path / "converted", tmp_path / "saved"):

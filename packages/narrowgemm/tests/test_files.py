@@ -53,6 +53,7 @@ def sharded(tmp_path):
         places |= dict.fromkeys(part, name)
     (folder / INDEX).write_text(json.dumps({"weight_map": places}))
     (folder / "config.json").write_text('{"hidden_size": 64}')
+    (folder / "optimizer.state").touch()
     return folder
 
 
@@ -246,7 +247,9 @@ def test_convert_equals_quantize_model(sharded, tmp_path, file, capsys):
         assert "10/10" in printed.err
         assert "Quantized 4 layers" in printed.out
         assert torch.equal(ng.load_model(network(1), destination)(TOKENS), expected)
-    assert sorted(os.listdir(tmp_path / "out")) == sorted(os.listdir(sharded))
+    assert set(os.listdir(tmp_path / "out")) == {
+        name.replace("model", "narrowgemm") for name in os.listdir(sharded)
+    } - {"optimizer.state"}
     other = ng.quantize_model(network(1), PLAN)
     other.load_state_dict(ng.load(tmp_path / "out"))
     assert torch.equal(other(TOKENS), expected)
@@ -281,6 +284,9 @@ def test_a_plan_saved_on_windows_is_read(sharded, tmp_path, encoding):
         ({"head.weight": ["fp8_row", "mxfp4"]}, "without the last part"),
         ({"*": "mxfp4"}, "pair"),
         ({"*": None}, "quantizes no layer"),
+        (json.dumps(PLAN, sort_keys=True).encode(), "'head' has no effect"),
+        (b'{"*": {"activations": "fp8_tensor", "weights": "mxfp4", "input_scale": NaN}}', "input_scale is nan"),
+        (b'// mine\n{"*": null}', "at '// mine"),
         ({"*": {"activations": "fp8_tensor", "weights": "mxfp4", "input_scale": "calibrated"}}, "quantize_model"),
         (b'{"*": null, "*": [null, "mxfp4"]}', "given twice"),
         (b"{'*': None}", "not valid JSON"),

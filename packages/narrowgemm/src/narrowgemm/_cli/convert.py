@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 
 from .._files.convert import convert
 from .._files.documents import read_json
@@ -27,9 +28,8 @@ def run(arguments: argparse.Namespace) -> None:
     except TypeError as error:
         raise ValueError(str(error)) from None
     result = convert(arguments.source, arguments.destination, plan, device)
-    print(
-        f"Quantized {result.quantized} layers: {result.bytes_before / 1e6:.2f} MB to {result.bytes_after / 1e6:.2f} MB."
-    )
+    before, after = (tqdm.format_sizeof(size, "B") for size in (result.bytes_before, result.bytes_after))
+    print(f"Quantized {result.quantized} layers: {before} to {after}.")
     if result.left_alone:
         more = ", ..." * (len(result.left_alone) > 5)
         print(f"Left {len(result.left_alone)} unquantized: {', '.join(result.left_alone[:5])}{more}")

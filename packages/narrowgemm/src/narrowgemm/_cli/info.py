@@ -60,7 +60,9 @@ def _how_it_runs(target: str, cards: list[str | None]) -> str:
         return "on the card"
     if not target.startswith("gfx"):
         return "no such card, so its kernels cannot run here"
-    return "no such card; " + ("it can be emulated" if find_spec("narrowgemm_emulator") else "nor narrowgemm-emulator")
+    if not find_spec("narrowgemm_emulator"):
+        return "no such card, and narrowgemm-emulator is not installed"
+    return f"no such card; {'emulated' if find_spec('triton') or find_spec('flydsl') else 'emulating it needs Triton'}"
 
 
 def run(arguments: argparse.Namespace) -> None:

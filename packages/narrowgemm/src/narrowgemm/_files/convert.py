@@ -18,11 +18,12 @@ from ..nn._scheme import CALIBRATED, SCHEME_KEY, stored_scheme
 from .checkpoint import quantization_config, quantized_layers
 from .gpt_oss import expert_parts
 from .native import Value, replacing, save, stored_tensors
-from .shards import FLOAT_TYPES, INDEX_SUFFIX, PICKLE_SUFFIXES, Shards
+from .shards import FLOAT_TYPES, INDEX_SUFFIX, Shards
 
 # A file does not say which of its matrices are lookup tables, so their usual names do.
 _EMBEDDING = re.compile(r"(^|[._])(embed_tokens|embed_positions|embeddings?|embed|wte|wpe|shared|attention_bias)$")
-_OTHER_WEIGHTS = (".safetensors", ".index.json", ".gguf", ".onnx", ".h5", ".msgpack", *PICKLE_SUFFIXES)
+_STEM = "narrowgemm"  # under the usual name, from_pretrained would open it and leave the layers' weights random
+_COMPANION = re.compile(r"LICENSE|NOTICE|.*(?<!\.index)\.(json|txt|model|tiktoken|jinja|md|py)")
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ def _checked_schemes(shards: Shards, plan: Plan) -> dict[str, tuple[str, Scheme 
     if ours or quantization_config(shards) or quantized_layers(shards) or expert_parts(shards):
         raise ValueError("the source is already quantized; open it with narrowgemm.load_model, or convert the original")
     layers, others = _linear_layers(shards)
-    schemes, faults = match_plan(read_plan(plan), layers, others)
+    schemes, faults, overruled = match_plan(read_plan(plan), layers, others)
+    faults += overruled  # a tool that sorts a JSON file's keys puts "*" first
     for name, scheme in schemes.items():
         header = shards.headers[layers[name]]
         if scheme is not None and scheme.input_scale == CALIBRATED:
@@ -119,9 +121,9 @@ def convert(source: Path, destination: Path, plan: Plan, device: str) -> Convert
         if destination.suffix != ".safetensors":
             partial.mkdir()
             numbers = [f"-{i:05}-of-{len(files):05}" for i in range(1, len(files) + 1)] if len(files) > 1 else [""]
-            targets = [partial / f"model{number}.safetensors" for number in numbers]
-            for companion in shards.folder.iterdir() if shards.folder else ():
-                if companion.is_file() and not companion.name.endswith(_OTHER_WEIGHTS):
+            targets = [partial / f"{_STEM}{number}.safetensors" for number in numbers]
+            for companion in shards.folder.iterdir() if shards.folder and shards.config() else ():
+                if companion.is_file() and _COMPANION.fullmatch(companion.name):
                     shutil.copyfile(companion, partial / companion.name)
         places, total = dict[str, str](), 0
         for file, target in zip(files, targets, strict=True):
@@ -130,6 +132,6 @@ def convert(source: Path, destination: Path, plan: Plan, device: str) -> Convert
             total += sum(sizes.values())
         if len(files) > 1:
             index = {"metadata": {"total_size": total}, "weight_map": places}
-            (partial / f"model{INDEX_SUFFIX}").write_text(json.dumps(index, indent=2))
+            (partial / f"{_STEM}{INDEX_SUFFIX}").write_text(json.dumps(index, indent=2))
     left_alone = [layer for layer, (_, scheme) in schemes.items() if scheme is None]
     return Converted(len(users), left_alone, sum(file.stat().st_size for file in files), total)

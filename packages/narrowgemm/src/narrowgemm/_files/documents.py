@@ -13,8 +13,9 @@ _KINDS = {dict: "an object", list: "a list", str: "text", int: "a whole number",
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record: dict[str, Any] = {}
     for key, value in pairs:
-        if record.setdefault(key, value) != value:
+        if key in record and record[key] != value:
             raise ValueError(f"{key!r} is given twice, with different values")
+        record[key] = value
     return record
 
 
@@ -23,6 +24,10 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ValueError(f"{str(path)!r} is over {_LARGEST_BYTES // 10**6} MB, too large for a JSON document")
     try:
         document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        found = repr(error.doc[error.pos :][:20]) if error.doc[error.pos :] else "the end of the file"
+        advice = "JSON has no comments, trailing commas or single quotes"
+        raise ValueError(f"{str(path)!r} is not valid JSON: {error}, at {found}; {advice}") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{str(path)!r} is not valid JSON: {error}") from None
     if not isinstance(document, dict):

@@ -12,7 +12,7 @@ from .._dtypes import FLOATS
 from .._qtensor import QTensor
 from ..nn import Linear, Scheme
 from ..nn._linear import layer_options
-from ..nn._model import Model, modules_by_name, replacement_fault
+from ..nn._model import Model, check_model, replacement_fault
 from ..nn._plan import refuse
 from ..nn._scheme import SCHEME_KEY, read_scheme
 from .checkpoint import Checkpoint, read_checkpoint
@@ -105,8 +105,16 @@ def _materialized(tensors: Mapping[str, torch.Tensor], state: Mapping[str, torch
     return {name: made[id(state[name])] for name in tensors if state[name].is_meta}
 
 
+def _drop_spare_tensors(checkpoint: Checkpoint, model: torch.nn.Module) -> None:
+    """A transformers or diffusers class lists those that it has no place for, such as DeepSeek's draft layer."""
+    patterns, held = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or (), model.state_dict()
+    for name in [name for name in checkpoint.tensors if any(re.search(pattern, name) for pattern in patterns)]:
+        if name not in held and f"{name.rpartition('.')[0]}.weight" not in held:
+            del checkpoint.tensors[name]
+
+
 def _load_into(model: torch.nn.Module, checkpoint: Checkpoint, path: StrPath) -> None:
-    modules = modules_by_name(model)
+    modules = dict(model.named_modules(remove_duplicate=False))
     state = model.state_dict(keep_vars=True)
     faults = _expand_experts(checkpoint, state)
     quantized = {
@@ -148,13 +156,11 @@ def load_model(model: Model, path: StrPath) -> Model:
     They quantize their activations as the checkpoint declares. The model keeps its devices and float types;
     parameters on the meta device come to the CPU.
     """
-    modules, checkpoint = modules_by_name(model), read_checkpoint(path)
+    check_model(model)
+    checkpoint = read_checkpoint(path)
     if hasattr(model, "tie_weights") and all(parameter.is_meta for parameter in model.parameters()):
         model.tie_weights()  # type: ignore[operator]  # init_empty_weights undoes a transformers model's ties
-    spare = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()  # such as DeepSeek's draft layer
-    for name in [name for name in checkpoint.tensors if any(re.search(pattern, name) for pattern in spare)]:
-        if name.rpartition(".")[0] not in modules:
-            del checkpoint.tensors[name]
+    _drop_spare_tensors(checkpoint, model)
     with experts_apart(model, checkpoint.tensors):
         _load_into(model, checkpoint, path)
     return model

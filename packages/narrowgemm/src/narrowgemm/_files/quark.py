@@ -53,6 +53,11 @@ def _format(spec: Any, what: str) -> Format:
     return Format(element=_ELEMENTS[dtype], scale=scale, block=block)
 
 
+def _has_zero_points(spec: Any) -> bool:
+    """Quark's float types have none, whatever `symmetric` says."""
+    return spec["dtype"].startswith("int") and not field(spec, "symmetric", bool, True)
+
+
 class Quark(Peer):
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
@@ -81,12 +86,12 @@ class Quark(Peer):
         if config.get("bias") or (config.get("output_tensors") and not any(_matches(layer.name, p) for p in cached)):
             raise ValueError("its bias or its outputs are quantized, which is not supported")
         weights = _format(config["weight"], "weights")
-        layer.refuse_zero_points("weight_zero_point", required=not field(config["weight"], "symmetric", bool, True))
+        layer.refuse_zero_points("weight_zero_point", required=_has_zero_points(config["weight"]))
         weight, inputs = self._weight(layer, weights), config.get("input_tensors")
         if inputs is None:
             return weight, Scheme(None, weights)
         activations = _format(inputs, "activations")
-        if not field(inputs, "symmetric", bool, True):
+        if _has_zero_points(inputs):
             raise ValueError("its activations have zero points, and only symmetric formats can be represented")
         rounding = field(inputs, "scale_calculation_mode", str, "even") if activations.scale == "e8m0" else None
         fixed = static(not field(inputs, "is_dynamic", bool))

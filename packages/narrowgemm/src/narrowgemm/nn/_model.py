@@ -1,5 +1,6 @@
 """Replacing a model's linear layers."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -19,13 +20,11 @@ from ._scheme import CALIBRATED, Scheme
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
-def modules_by_name(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """A module that is used in two places appears under both names."""
+def check_model(model: object) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; use a torch.nn.Module")
     if isinstance(model, torch.nn.Linear):
         raise TypeError("model is one Linear, which cannot be replaced in place; wrap it in torch.nn.Sequential")
-    return dict(model.named_modules(remove_duplicate=False))
 
 
 def replacement_fault(name: str, modules: Mapping[str, torch.nn.Module]) -> str | None:
@@ -56,10 +55,13 @@ def _fault(name: str, modules: Mapping[str, torch.nn.Module], scheme: Scheme) ->
 
 
 def _checked_schemes(model: torch.nn.Module, plan: Plan) -> dict[str, Scheme]:
-    modules = modules_by_name(model)
+    check_model(model)
+    modules = dict(model.named_modules(remove_duplicate=False))
     layers = [name for name, module in modules.items() if name and isinstance(module, torch.nn.Linear | Linear)]
     others = {name: f"of class {type(module).__name__}" for name, module in modules.items() if name}
-    schemes, faults = match_plan(read_plan(plan), layers, others)
+    schemes, faults, overruled = match_plan(read_plan(plan), layers, others)
+    for message in overruled:
+        warnings.warn(message, stacklevel=3)
     first_names: dict[torch.nn.Module, str] = {}
     for name, scheme in schemes.items():
         first = first_names.setdefault(modules[name], name)

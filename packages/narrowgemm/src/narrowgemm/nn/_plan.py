@@ -1,6 +1,5 @@
 """Plans: glob patterns on layer names, each with a scheme. The first match wins."""
 
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -58,21 +57,21 @@ def _unmatched(pattern: str, layers: Collection[str], others: Mapping[str, str])
 
 def match_plan(
     schemes: Mapping[str, Scheme | None], layers: Collection[str], others: Mapping[str, str]
-) -> tuple[dict[str, Scheme | None], list[str]]:
-    """Each layer's scheme, and a fault for each pattern that matches nothing.
+) -> tuple[dict[str, Scheme | None], list[str], list[str]]:
+    """Each layer's scheme, a message for each pattern that matches nothing, and one for each that is overruled.
 
     `others` describes the names that are not linear layers, for those messages.
     """
     chosen: dict[str, Scheme | None] = {}
-    faults = []
+    unmatched, overruled = [], []
     for pattern, scheme in schemes.items():
         matched = [name for name in layers if fnmatchcase(name, pattern)]
         if not matched:
-            faults.append(_unmatched(pattern, layers, others))
-        elif pattern != "*" and all(name in chosen for name in matched):
-            warnings.warn(f"pattern {pattern!r} has no effect: earlier ones match all of its layers", stacklevel=4)
+            unmatched.append(_unmatched(pattern, layers, others))
+        elif pattern != "*" and all(chosen.get(name, scheme) != scheme for name in matched):
+            overruled.append(f"pattern {pattern!r} has no effect, since the first match wins; move it earlier")
         chosen = dict.fromkeys(matched, scheme) | chosen
-    return {name: chosen.get(name) for name in layers}, faults
+    return {name: chosen.get(name) for name in layers}, unmatched, overruled
 
 
 def shape_fault(scheme: Scheme, shape: Sequence[int], dtype: torch.dtype | str) -> str | None:

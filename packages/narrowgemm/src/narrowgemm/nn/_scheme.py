@@ -30,7 +30,7 @@ def check_input_scale(value: object, activations: Format | None) -> None:
             "use fp8_tensor, bf8_tensor or int8_tensor"
         )
     if value != CALIBRATED and not (type(value) in (int, float) and _FLOAT32.tiny <= value <= _FLOAT32.max):  # type: ignore[operator]
-        raise ValueError(f"input_scale is {value!r}; use a positive, normal float32")
+        raise ValueError(f"input_scale is {value!r}; use a positive number that is a normal float32")
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def _refresh(copy: _Copy, fresh: QTensor) -> None:
 
 def _readable(a: QTensor, w: QTensor) -> QTensor:
     sources = (w.data, w.scale) if w.format.scale == "e8m0" else (w.data,)
-    places = tuple((source.data_ptr(), source.stride()) for source in sources)
+    places = tuple((id(source.untyped_storage()), source.data_ptr(), source.stride()) for source in sources)
     key = (places, w.device, w.shape, w.format.name, w.layout, a.format.name, current_settings())
     copy = _copies.get(key)
     if copy is not None and copy.weight is None:
