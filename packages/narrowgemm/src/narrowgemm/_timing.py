@@ -3,8 +3,9 @@
 import random
 import statistics
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cache
+from typing import Generic, TypeVar
 
 import torch
 
@@ -12,6 +13,7 @@ Call = Callable[[], object]
 Name = TypeVar("Name", bound=Hashable)
 
 _ROTATED_BYTES = 256 << 20  # several times the L2, so that every call reads device memory
+_HEAD_START = 3  # reads of that much, which keep the card busy until the host has queued work ahead of it
 
 
 def cold_copies(nbytes: int, most: int = 256) -> int:
@@ -55,3 +57,44 @@ def race(rivals: Mapping[Name, Sequence[Call]], *, rounds: int = 7, rest: float 
             end.synchronize()
             samples[name].append(1e3 * start.elapsed_time(end) / len(rivals[name]))
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+@cache
+def _ballast(device: int) -> torch.Tensor:
+    """Reading it empties the caches and leaves no line dirty. AMD's last level alone holds 256 MB."""
+    return torch.zeros(_ROTATED_BYTES * (2 if torch.version.hip else 1) // 4, device=torch.device("cuda", device))
+
+
+class Sprint(Generic[Name]):
+    """Like `race`, for graphs too short to push their own weights out of the cache: it is emptied before each.
+
+    A rival's first call is not timed. It brings the kernel's code and the activations back into the cache.
+    """
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+        self._rivals: dict[Name, tuple[Sequence[Call], torch.cuda.CUDAGraph]] = {}
+
+    def enter(self, name: Name, calls: Sequence[Call]) -> None:
+        torch.cuda.synchronize()
+        self._rivals[name] = (calls, _captured(calls[1:], self._stream))
+
+    def lap(self, names: Iterable[Name], rest: float = 0.0) -> dict[Name, float]:
+        """Microseconds per call of each, in shuffled order, after `rest` seconds in which the card cools."""
+        order, ballast, events = list(names), _ballast(torch.cuda.current_device()), {}
+        random.shuffle(order)
+        torch.cuda.synchronize()
+        time.sleep(rest)
+        for _ in range(_HEAD_START):
+            ballast.sum()
+        for name in order:
+            calls, graph = self._rivals[name]
+            start, end = events[name] = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            ballast.sum()
+            calls[0]()
+            start.record()
+            graph.replay()
+            end.record()
+        torch.cuda.synchronize()
+        counts = {name: len(self._rivals[name][0]) - 1 for name in order}
+        return {name: 1e3 * start.elapsed_time(end) / counts[name] for name, (start, end) in events.items()}

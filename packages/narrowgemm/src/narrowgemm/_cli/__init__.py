@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from narrowgemm_reference import MismatchError
 
-from . import convert, gemm, info, layers
+from . import convert, gemm, info, layers, tune
 
-_COMMANDS = {"info": info, "gemm": gemm, "convert": convert, "layers": layers}
+_COMMANDS = {"info": info, "gemm": gemm, "convert": convert, "layers": layers, "tune": tune}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """0 on success, 1 for a wrong result and 2 for bad input."""
+    """0 on success, 1 for a wrong result, 2 for bad input and 130 after an interrupt."""
     parser = argparse.ArgumentParser(prog="narrowgemm", description="Quantized matrix multiplication for PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
@@ -26,4 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError) as error:
         print(f"narrowgemm: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        print("narrowgemm: interrupted", file=sys.stderr)
+        return 130
     return 0

@@ -12,6 +12,7 @@ from .problems import GemmProblem, Operand, Problem, View, scale_broadcast
 from .records import AnyKernel, GemmKernel, Plan, QuantizeKernel
 from .registry import find_layout, kernels
 from .settings import Settings
+from .tables import best_config
 
 
 @dataclass(frozen=True)
@@ -117,4 +118,4 @@ def choose(problem: Problem, settings: Settings) -> Choice:
         elif other is not kernel:
             declined[other.name] = f"{kernel.name} is preferred"
     pinned_config = settings.config if kernel.name == settings.kernel else None
-    return Choice(kernel, kernel.configs(adapted)[0] if pinned_config is None else pinned_config, adapted, declined)
+    return Choice(kernel, best_config(kernel, adapted) if pinned_config is None else pinned_config, adapted, declined)

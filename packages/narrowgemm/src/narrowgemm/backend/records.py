@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -75,7 +76,8 @@ AnyKernel = GemmKernel[Any] | QuantizeKernel[Any]
 
 @dataclass(frozen=True)
 class Backend:
-    """The object that an entry point in the group `narrowgemm.backends` names."""
+    """The object that an entry point in the group `narrowgemm.backends` names. `narrowgemm tune` writes `tables`."""
 
     kernels: tuple[AnyKernel, ...]
     layouts: tuple[Layout, ...] = ()
+    tables: tuple[Path, ...] = ()

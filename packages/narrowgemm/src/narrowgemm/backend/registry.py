@@ -2,6 +2,7 @@
 
 from functools import cache
 from importlib.metadata import entry_points
+from pathlib import Path
 
 from narrowgemm_formats import LAYOUTS, Layout
 
@@ -19,6 +20,10 @@ def kernels() -> tuple[AnyKernel, ...]:
     """Every installed kernel, highest rank first."""
     found = [kernel for backend in _backends() for kernel in backend.kernels]
     return tuple(sorted(found, key=lambda kernel: -kernel.rank))
+
+
+def shipped_tables() -> list[Path]:
+    return [path for backend in _backends() for path in backend.tables]
 
 
 def find_layout(name: str) -> Layout:

@@ -33,9 +33,11 @@ def check_runnable(choice: Choice, device: torch.device, settings: Settings) -> 
 
 
 def run(choice: Choice, inputs: dict[str, torch.Tensor], outputs: dict[str, torch.Tensor], settings: Settings) -> None:
+    """The plan's scratch is allocated here, unless it follows the results in `outputs`."""
     tensors, written = inputs | outputs, next(iter(outputs.values()))
     for name, size in choice.plan.scratch.items():
-        tensors[name] = written.new_empty(size, dtype=torch.uint8)
+        if name not in tensors:
+            tensors[name] = written.new_empty(size, dtype=torch.uint8)
     if settings.emulated:
         with emulator().read_only(*inputs.values()):
             _launch(choice, tensors)

@@ -1,0 +1,1 @@
+"""Tests of tuned tables, `narrowgemm tune` and `narrowgemm bench`."""

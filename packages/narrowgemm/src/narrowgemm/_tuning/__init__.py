@@ -1,0 +1,1 @@
+"""Timing kernels at shapes that people name: what `narrowgemm tune`, `narrowgemm bench` and the gates share."""
