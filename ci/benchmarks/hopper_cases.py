@@ -69,3 +69,13 @@ def tokens_for(shape):
     if shape in UNSEEN_SHAPES:
         return UNSEEN_TOKENS
     return (*DECODE, *PREFILL, *((32760,) if 13824 in shape else ()))
+
+
+_MEMORY_BYTES_PER_MICROSECOND = 3.03e6  # what a copy moves on an H100 80GB HBM3
+_8_BIT_OPERATIONS_PER_MICROSECOND = 1979e6  # its data sheet's dense rate; 16-bit operands have half
+
+
+def floor_of(case):
+    """The least microseconds that memory or the matrix units allow a measured case."""
+    operations = 2 * case["m"] * case["n"] * case["k"] * case["operand_bytes"]
+    return max(case["moved"] / _MEMORY_BYTES_PER_MICROSECOND, operations / _8_BIT_OPERATIONS_PER_MICROSECOND)

@@ -9,15 +9,15 @@ import torch
 
 import narrowgemm as ng
 from narrowgemm._timing import cold_copies, race
+from narrowgemm._wide_check import check_on_device
 from narrowgemm.backend import journal, pin
 from narrowgemm.testing import check_quantized
 from narrowgemm_formats import FORMATS
-from narrowgemm_reference import ACCUMULATORS
 
 from . import hopper_cases as cases
 from .peers import ScaledMm, values_of
 
-_CHECKED_ROWS = 4096
+_REFUSALS = (AssertionError, RuntimeError, ValueError)
 
 
 class Ours:
@@ -28,7 +28,6 @@ class Ours:
         self.plain = ng.quantize(weight, w_kind)
         w = ng.prepare(self.plain, activations=a_kind)
         self.copies = [replace(w, data=w.data.clone(), scale=w.scale.clone()) for _ in range(cold_copies(w.nbytes))]
-        self.values = ng.dequantize(self.plain, torch.float64)
 
     def activations(self, m):
         x = torch.randn(m, self.weight.shape[1], device="cuda", dtype=torch.bfloat16)
@@ -47,12 +46,11 @@ class Ours:
 
         return [partial(call, w) for w in self.copies]
 
-    def check(self, y, a, accumulator):
-        """Every element, against the reference's bound evaluated in float64 on the card."""
-        values = ng.dequantize(a, torch.float64) if isinstance(a, ng.QTensor) else a.double()
-        for got, rows in zip(y.split(_CHECKED_ROWS), values.split(_CHECKED_ROWS), strict=True):
-            exact, error = rows @ self.values.T, ACCUMULATORS[accumulator] * (rows.abs() @ self.values.abs().T)
-            assert ((got - exact).abs() <= error + torch.finfo(y.dtype).eps / 2 * (exact.abs() + error)).all()
+    def checked_calls(self, a):
+        """Default dispatch over the copies, once every element of its result has been checked."""
+        calls = [partial(ng.gemm, a, w) for w in self.copies]
+        check_on_device(calls[-1](), a, self.plain, ng.explain(a, self.copies[0]).accumulator)
+        return calls
 
     def check_peer(self, name, y, a):
         """A peer quantizes the weight in its own way, so it need only be near the unquantized product."""
@@ -61,7 +59,7 @@ class Ours:
         assert cosine > 0.95, f"{name} did not compute the product"
 
 
-def _timed(rivals, m, n, k, rounds=5):
+def _timed(rivals, m, n, k, rounds=3):
     """A graph holds at most about 2 ms of work, and the card rests as long as the graph heats it."""
     microseconds = 2 * m * n * k / 1e9
     most = max(1, int(2000 / max(microseconds, 1)))
@@ -75,8 +73,8 @@ def _peer_calls(ours, peers, a, refusals):
         try:
             named = peer.rivals(a)
             results = {name: calls[0]() for name, calls in named.items()}
-        except (AssertionError, RuntimeError, ValueError):
-            refusals.append(type(peer).__name__)
+        except _REFUSALS as error:
+            refusals[type(peer).__name__] = repr(error)[:120]
         else:
             for name, y in results.items():
                 ours.check_peer(name, y, a)
@@ -96,18 +94,16 @@ def _core_extras(ours, peers, a, choice):
 
 
 def gemms(row, shape):
-    weight, peers, absent = torch.randn(shape, device="cuda", dtype=torch.bfloat16), [], []
+    weight, peers, absent = torch.randn(shape, device="cuda", dtype=torch.bfloat16), [], {}
     ours = Ours(weight, row.a, row.w)
     for peer in row.peers:
         try:
             peers.append(peer(weight, row.a, row.w))
-        except (AssertionError, RuntimeError, ValueError):
-            absent.append(peer.__name__)
+        except _REFUSALS as error:
+            absent[peer.__name__] = repr(error)[:120]
     for m in cases.tokens_for(shape):
-        a, refusals = ours.activations(m), list(absent)
-        choice = ours.choice(a)
-        calls = [partial(ng.gemm, a, w) for w in ours.copies]
-        ours.check(calls[-1](), a, choice.kernel.accumulator(choice.problem, choice.config))
+        a, refusals = ours.activations(m), dict(absent)
+        choice, calls = ours.choice(a), ours.checked_calls(a)
         rivals = _peer_calls(ours, peers, a, refusals)
         is_core = row is cases.A8W4 and shape in cases.CORE_SHAPES and m <= max(cases.PREFILL)
         extras = _core_extras(ours, peers, a, choice) if is_core else {}
@@ -115,7 +111,8 @@ def gemms(row, shape):
         yield {
             "mode": str(row), "m": m, "n": shape[0], "k": shape[1], "ours": times["ours"],
             "peers": {name: times[name] for name in rivals}, "extras": {name: times[name] for name in extras},
-            "refused": refusals, "config": str(astuple(choice.config)), "operand_bytes": choice.kernel.mode(choice.problem).right_bytes,
+            "refused": refusals, "config": str(astuple(choice.config)),
+            "operand_bytes": choice.kernel.mode(choice.problem).right_bytes,
             "moved": a.nbytes + ours.plain.nbytes + 2 * m * shape[0], "scratch": sum(choice.plan.scratch.values()),
             "size": ours.copies[0].nbytes / ours.plain.nbytes,
         }  # fmt: skip
@@ -128,13 +125,13 @@ def neighbours(a_kind, w_kind, row, shape=(4096, 4096)):
         rivals = {}
         for name, mode in modes.items():
             a = mode.activations(m)
-            choice, rivals[name] = mode.choice(a), [partial(ng.gemm, a, w) for w in mode.copies]
-            mode.check(rivals[name][0](), a, choice.kernel.accumulator(choice.problem, choice.config))
+            mode.choice(a)
+            rivals[name] = mode.checked_calls(a)
         yield {"mode": str(row._replace(a=a_kind, w=w_kind)), "beside": str(row), "m": m} | _timed(rivals, m, *shape)
 
 
 def boundaries(row, shape, most=2049):
-    """The default against every other config, on both sides of each M at which the default's tile changes."""
+    """The default against the model's next five, on both sides of each M at which the default's tile changes."""
     ours = Ours(torch.randn(shape, device="cuda", dtype=torch.bfloat16), row.a, row.w)
     first = ours.choice(ours.activations(1))
     tile_at = {m: first.kernel.configs(replace(first.problem, m=m))[0].tile for m in (1, *range(8, most + 8, 8))}
@@ -144,13 +141,7 @@ def boundaries(row, shape, most=2049):
         choice = ours.choice(a)
         configs = choice.kernel.configs(choice.problem)[:6]
         times = _timed({config: ours.calls(a, choice, config)[:12] for config in configs}, m, *shape, rounds=1)
-        yield {
-            "mode": str(row),
-            "m": m,
-            "n": shape[0],
-            "k": shape[1],
-            "regret": times[choice.config] / min(times.values()),
-        }
+        yield {"mode": str(row), "m": m, "regret": times[choice.config] / min(times.values())}
 
 
 def quantizers(shape):
@@ -164,14 +155,7 @@ def quantizers(shape):
         q = rivals[name][0]()
         check_quantized(ng.QTensor.from_parts(q.data[-16:], q.scale[-16:], name), xs[0][-16:])
         share = (xs[0].nbytes + q.nbytes) / times[name] / (2 * xs[0].nbytes / times["copy"])
-        yield {
-            "format": name,
-            "rows": shape[0],
-            "k": shape[1],
-            "time": times[name],
-            "copy": times["copy"],
-            "share": share,
-        }
+        yield {"format": name, "rows": shape[0], "k": shape[1], "time": times[name], "share": share}
 
 
 def _host_microseconds(call, count=200):
