@@ -1,0 +1,2 @@
+self-hosted-runner:
+  labels: [sm90, gfx950, gfx1250]

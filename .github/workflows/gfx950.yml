@@ -1,0 +1,17 @@
+name: gfx950
+
+# No pull_request trigger: a fork's code must not reach a self-hosted runner.
+on:
+  push:
+    branches: [main]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  card:
+    if: contains(vars.RUNNERS, 'gfx950')
+    uses: ./.github/workflows/card.yml
+    with:
+      arch: gfx950
