@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from .peers import Bf16, Humming, IntMm, ScaledMm
+from narrowgemm._tuning.peers import Bf16, Humming, IntMm, ScaledMm
 
 
 class Row(NamedTuple):
@@ -17,8 +17,12 @@ class Row(NamedTuple):
     prefill: float
     least: float = 0.75
 
+    @property
+    def formats(self):
+        return str(self.a).removeprefix("torch."), self.w
+
     def __str__(self):
-        return f"{str(self.a).removeprefix('torch.')} x {self.w}"
+        return " x ".join(self.formats)
 
 
 A8W4 = Row("fp8_row", "mxfp4", (Humming,), 1.3, 1.1)

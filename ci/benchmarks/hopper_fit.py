@@ -1,42 +1,37 @@
-"""Fit the Hopper cost model. `time FILE` records every config's time on a card, and `fit FILE` needs none."""
+"""Tune the Hopper kernels. `cases FOLDER` writes the tuner's input, and `fit LOG` fits the cost model to its log."""
 
 import argparse
+import csv
 import json
 from collections import defaultdict
-from dataclasses import astuple
+from itertools import product
 from pathlib import Path
 
 import numpy as np
-import torch
-from tqdm import tqdm
 
 from harness.hopper import MAIN_PAIRS
-from narrowgemm._timing import race
 from narrowgemm_gluon.sm90 import cost
 from narrowgemm_gluon.sm90.heuristic import legal
 
-from .hopper_cases import SHAPES
-from .hopper_measure import Ours
+from .hopper_cases import ROWS, SHAPES, tokens_for
 
-FITTED_SHAPES = [*SHAPES, (1024, 4096), (6144, 768)]
-TOKENS = (1, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1000, 1500, 4096)
 PAIRS = {cost.family(pair.mode): pair for pair in reversed(MAIN_PAIRS)}
+_FITTED_SHAPES = [*SHAPES, (1024, 4096), (6144, 768)]
+_FITTED_TOKENS = (32, 48, 96, 128, 192, 384, 600, 1500)
 
 
-def name_of(config):
-    return json.dumps(astuple(config)[:2] + ((config.split,) if hasattr(config, "split") else ()))
+def _formats(pair):
+    return str(pair.a).removeprefix("torch."), pair.w
 
 
-def record_times(path):
-    with path.open("w") as file:
-        for (n, k), (family, pair) in tqdm([(shape, item) for shape in FITTED_SHAPES for item in PAIRS.items()]):
-            ours = Ours(torch.randn(n, k, device="cuda", dtype=torch.bfloat16), pair.a, pair.w)
-            for m in TOKENS:
-                a = ours.activations(m)
-                choice, configs = ours.choice(a), legal(pair.problem(m, n, k, fast_accum=True), pair.mode)
-                rivals = {name_of(config): ours.calls(a, choice, config)[: 40 if m < 1000 else 4] for config in configs}
-                times = race(rivals, rounds=1, rest=0.006 * (m >= 1000))
-                print(json.dumps({"family": family, "m": m, "n": n, "k": k, "times": times}), file=file)
+def write_cases(folder):
+    """The shapes of the shipped table, and further ones that only the model learns from."""
+    shipped = [(*row.formats, m, *shape, "") for shape, row in product(SHAPES, ROWS) for m in tokens_for(shape)]
+    further = product(_FITTED_SHAPES, PAIRS.values(), _FITTED_TOKENS)
+    fitted = [(*_formats(pair), m, *shape, "fast_accum") for shape, pair, m in further]
+    for name, rows in (("shipped", shipped), ("fitted", fitted)):
+        with (folder / f"{name}.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([("activations", "weights", "m", "n", "k", "options"), *rows])
 
 
 def fit_family(pair, records):
@@ -46,11 +41,8 @@ def fit_family(pair, records):
     cases = []
     for record in records:
         problem = pair.problem(record["m"], record["n"], record["k"], fast_accum=True)
-        timed = {
-            config: record["times"][name_of(config)]
-            for config in legal(problem, pair.mode)
-            if name_of(config) in record["times"]
-        }
+        times = record["times"] | record["finals"]
+        timed = {config: times[str(config)] for config in legal(problem, pair.mode) if str(config) in times}
         cases += [(problem, timed)] if timed else []
     mode, rates = pair.mode, defaultdict(lambda: 0.05)
 
@@ -83,16 +75,15 @@ def fit_family(pair, records):
 def fit(path):
     records, fitted = [json.loads(line) for line in path.read_text().splitlines()], {}
     for family, pair in PAIRS.items():
-        fitted[family], regrets = fit_family(pair, [record for record in records if record["family"] == family])
-        print(
-            f"{family}: the choice takes {np.mean(regrets):.3f} of the best time on average, {max(regrets):.2f} at worst"
-        )
+        own = [record for record in records if (record["activations"], record["weights"]) == _formats(pair)]
+        fitted[family], regrets = fit_family(pair, own)
+        print(f"{family}: the choice takes {np.mean(regrets):.3f} of the best time, and {max(regrets):.2f} at worst")
     Path(cost.__file__).with_name("rates.json").write_text(json.dumps(fitted, indent=1) + "\n")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("step", choices=["time", "fit"])
-    parser.add_argument("file", type=Path)
+    parser.add_argument("step", choices=["cases", "fit"])
+    parser.add_argument("path", type=Path)
     arguments = parser.parse_args()
-    {"time": record_times, "fit": fit}[arguments.step](arguments.file)
+    {"cases": write_cases, "fit": fit}[arguments.step](arguments.path)

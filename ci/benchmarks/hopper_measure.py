@@ -2,22 +2,20 @@
 
 import itertools
 import time
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 import narrowgemm as ng
 from narrowgemm._timing import cold_copies, race
+from narrowgemm._tuning.peers import REFUSALS, ScaledMm, values_of
 from narrowgemm._wide_check import check_on_device
 from narrowgemm.backend import journal, pin
 from narrowgemm.testing import check_quantized
 from narrowgemm_formats import FORMATS
 
 from . import hopper_cases as cases
-from .peers import ScaledMm, values_of
-
-_REFUSALS = (AssertionError, RuntimeError, ValueError)
 
 
 class Ours:
@@ -52,12 +50,6 @@ class Ours:
         check_on_device(calls[-1](), a, self.plain, ng.explain(a, self.copies[0]).accumulator)
         return calls
 
-    def check_peer(self, name, y, a):
-        """A peer quantizes the weight in its own way, so it need only be near the unquantized product."""
-        exact = values_of(a)[:64] @ self.weight.float().T
-        cosine = torch.cosine_similarity(y[: len(exact)].float().flatten(), exact.flatten(), dim=0)
-        assert cosine > 0.95, f"{name} did not compute the product"
-
 
 def _timed(rivals, m, n, k, rounds=3):
     """A graph holds at most about 2 ms of work, and the card rests as long as the graph heats it."""
@@ -67,25 +59,20 @@ def _timed(rivals, m, n, k, rounds=3):
     return race(rivals, rounds=rounds, rest=0.0 if m <= 64 else 0.004 + 4e-6 * microseconds)
 
 
-def _peer_calls(ours, peers, a, refusals):
+def _peer_calls(peers, a, refusals):
     rivals = {}
     for peer in peers:
         try:
-            named = peer.rivals(a)
-            results = {name: calls[0]() for name, calls in named.items()}
-        except _REFUSALS as error:
-            refusals[type(peer).__name__] = repr(error)[:120]
-        else:
-            for name, y in results.items():
-                ours.check_peer(name, y, a)
-            rivals |= named
+            rivals[peer.name] = peer.checked_calls(a)
+        except REFUSALS as error:
+            refusals[peer.name] = repr(error)[:120]
     return rivals
 
 
 def _core_extras(ours, peers, a, choice):
     """Without dependent launch, the peer with its own, and on the largest shape torch's fp8 kernels."""
     extras = {"ours without overlap": ours.calls(a, choice, replace(choice.config, overlap=False))}
-    extras |= peers[0].rivals(a, use_pdl=True)
+    extras["Humming with use_pdl"] = peers[0].calls(a, use_pdl=True)
     if tuple(ours.weight.shape) == cases.CORE_SHAPES[0] and a.shape[0] <= 16:
         for kind, fast in itertools.product(("fp8_tensor", "fp8_row"), (False, True)):
             activations = ng.quantize(values_of(a), kind)
@@ -98,20 +85,20 @@ def gemms(row, shape):
     ours = Ours(weight, row.a, row.w)
     for peer in row.peers:
         try:
-            peers.append(peer(weight, row.a, row.w))
-        except _REFUSALS as error:
-            absent[peer.__name__] = repr(error)[:120]
+            peers.append(peer(weight, *row.formats))
+        except REFUSALS as error:
+            absent[peer.name] = repr(error)[:120]
     for m in cases.tokens_for(shape):
         a, refusals = ours.activations(m), dict(absent)
         choice, calls = ours.choice(a), ours.checked_calls(a)
-        rivals = _peer_calls(ours, peers, a, refusals)
+        rivals = _peer_calls(peers, a, refusals)
         is_core = row is cases.A8W4 and shape in cases.CORE_SHAPES and m <= max(cases.PREFILL)
         extras = _core_extras(ours, peers, a, choice) if is_core else {}
         times = _timed({"ours": calls} | rivals | extras, m, *shape)
         yield {
             "mode": str(row), "m": m, "n": shape[0], "k": shape[1], "ours": times["ours"],
             "peers": {name: times[name] for name in rivals}, "extras": {name: times[name] for name in extras},
-            "refused": refusals, "config": str(astuple(choice.config)),
+            "refused": refusals, "config": str(choice.config),
             "operand_bytes": choice.kernel.mode(choice.problem).right_bytes,
             "moved": a.nbytes + ours.plain.nbytes + 2 * m * shape[0], "scratch": sum(choice.plan.scratch.values()),
             "size": ours.copies[0].nbytes / ours.plain.nbytes,

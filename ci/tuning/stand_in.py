@@ -24,6 +24,7 @@ class Card:
     costs: dict = field(default_factory=lambda: {"guess": 10.0, "fast": 8.0, "slow": 20.0})
     faults: dict = field(default_factory=dict)
     invariant: tuple = ("guess", "slow")
+    matmul: float = 25.0
     noise: float = 0.0
     clock: float = 0.0
     capturing: list | None = None
@@ -133,6 +134,8 @@ def installed(monkeypatch, table, shipped=()):
         monkeypatch.setattr(torch.cuda, name, stand_in)
     for module in (settings, running, machine):
         monkeypatch.setattr(module, "architecture", lambda device: TARGET)
+    matmul = torch.matmul
+    monkeypatch.setattr(torch, "matmul", lambda a, b: card.spend(card.matmul) or matmul(a, b))
     monkeypatch.setattr(machine, "_gpu", lambda: cpu)
     monkeypatch.setattr(_timing, "_ballast", lambda device: torch.zeros(1))
     monkeypatch.setattr(_timing, "_ROTATED_BYTES", 1)

@@ -1,6 +1,7 @@
 """A GEMM on real tensors: validate, describe, choose, launch."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from .backend.problems import GemmProblem, View
 from .backend.running import check_runnable, run
 from .backend.settings import Settings, current_settings
 
-_TORCH_ACTIVATIONS = {
+_TORCH_ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
     None: lambda x: x,
     "relu": functional.relu,
     "silu": functional.silu,

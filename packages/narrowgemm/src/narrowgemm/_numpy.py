@@ -24,7 +24,7 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     """On the CPU this shares memory. One-byte types come as uint8."""
     tensor = as_bytes(tensor.detach()).cpu()
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
     return tensor.numpy()
 
 

@@ -32,12 +32,12 @@ def _split(x: torch.Tensor, q: QTensor, static: bool) -> tuple[dict[str, torch.T
     return {"x": x}, {"data": q.data, "scale": q.scale}
 
 
-def _folded(x: torch.Tensor, q: QTensor) -> tuple[torch.Tensor, QTensor]:
+def folded(x: torch.Tensor, q: QTensor) -> tuple[torch.Tensor, QTensor]:
     leading = None if rows_are_independent(q) else x.shape[:-2]
     return fold(x.detach(), leading), as_matrices(q, leading)
 
 
-def _choose(x: torch.Tensor, q: QTensor, rounding: str | None, static: bool, settings: Settings) -> Choice:
+def choose_quantizer(x: torch.Tensor, q: QTensor, rounding: str | None, static: bool, settings: Settings) -> Choice:
     target, processors = settings.target_for(x.device), settings.processors_for(x.device)
     return choose(QuantizeProblem(target, processors, View.of(x), q.format, describe(q), rounding, static), settings)
 
@@ -55,12 +55,12 @@ def encode(x: torch.Tensor, format: Format, scale: torch.Tensor | None, rounding
         if not static:
             q.scale.copy_(torch.ones(()) * (format.scale != "e8m0"))
         return q
-    matrices, folded = _folded(x, q)
-    choice = _choose(matrices, folded, rounding, static, settings)
+    matrices, results = folded(x, q)
+    choice = choose_quantizer(matrices, results, rounding, static, settings)
     if choice.problem.out.layout != layout:
         return in_layout(encode(x, format, scale, rounding, choice.problem.out.layout), layout)
     check_runnable(choice, x.device, settings)
-    inputs, outputs = _split(matrices, folded, static)
+    inputs, outputs = _split(matrices, results, static)
     run(choice, inputs, outputs, settings)
     if in_place(_split(x, q, static)[0], inputs):
         _known.remember(key, choice)

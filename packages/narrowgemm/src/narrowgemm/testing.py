@@ -42,7 +42,8 @@ def check_gemm(y: torch.Tensor, a: QTensor | torch.Tensor, w: QTensor, **options
 
     Returns the greatest share of its bound that any element uses.
     """
-    accumulator = explain(a, w, **{"out_dtype": y.dtype} | options).accumulator
+    options.setdefault("out_dtype", y.dtype)
+    accumulator = explain(a, w, **options).accumulator
     bias, activation = options.get("bias"), options.get("activation")
     expected = expect_gemm(a, w, accumulator=accumulator, out_dtype=y.dtype, bias=bias, activation=activation)
     return expected.check(to_numpy(y))

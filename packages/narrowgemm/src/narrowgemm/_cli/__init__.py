@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from narrowgemm_reference import MismatchError
 
-from . import convert, gemm, info, layers, tune
+from . import bench, convert, gemm, info, layers, tune
 
-_COMMANDS = {"info": info, "gemm": gemm, "convert": convert, "layers": layers, "tune": tune}
+_COMMANDS = {"info": info, "gemm": gemm, "convert": convert, "layers": layers, "bench": bench, "tune": tune}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -16,13 +16,12 @@ from .._api import dequantize, quantize
 from .._dtypes import as_bytes
 from .._gemm import FoldedCall
 from .._gemm_checks import Options
-from .._matrices import as_matrices, describe
 from .._numpy import copy_into, to_numpy
 from .._prepare import prepare
 from .._qtensor import QTensor, in_layout
-from .._quantize import allocate
+from .._quantize import allocate, choose_quantizer, folded
 from .._timing import Call
-from ..backend import Choice, GemmKernel, QuantizeProblem, View, pin
+from ..backend import Choice, GemmKernel, pin
 from ..backend.choice import choose
 from ..backend.running import run
 from ..backend.settings import current_settings
@@ -149,7 +148,7 @@ class Gemm(Workload):
         return self._inputs | {"w": w.data, "w_scale": w.scale}, {"out": self.out}
 
     def _parts(self, matrices: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return matrices.split(max(1, _CHECKED_AT_ONCE // (self.case.batch * self.case.n)), -2)
+        return torch.split(matrices, max(1, _CHECKED_AT_ONCE // (self.case.batch * self.case.n)), -2)
 
     def _limits_for(self, accumulator: str) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """The reference's bound, on either side of the exact product, for each part of the output."""
@@ -187,9 +186,7 @@ class Quantize(Workload):
         x = self._distinct.index_select(-2, self._order)
         q, settings = allocate(x, self.format, "plain"), current_settings()
         self._copies, self.nbytes = [(x, q)], x.nbytes + q.nbytes
-        where = (settings.target_for(x.device), settings.processors_for(x.device))
-        views = (View.of(as_matrices(x, x.shape[:-2])), self.format, describe(as_matrices(q, x.shape[:-2])))
-        self.choice = choose(QuantizeProblem(*where, *views, self.format.scale_rule(None)), settings)
+        self.choice = choose_quantizer(*folded(x, q), self.format.scale_rule(None), False, settings)
 
     def x(self, copy: int) -> torch.Tensor:
         return self._tensors(copy)[0]["x"]

@@ -54,7 +54,8 @@ def _converted(operand: Operand, rows: int, k: int, layouts: Sequence[str]) -> O
 def _adapted(kernel: AnyKernel, problem: Any) -> tuple[Any, str | None]:
     """The problem in the kernel's layouts, and the kernel's reason to reject it."""
     if isinstance(kernel, QuantizeKernel):
-        problem = replace(problem, out=_converted(problem.out, *problem.x.shape[1:], kernel.layouts))
+        _, rows, k = problem.x.shape
+        problem = replace(problem, out=_converted(problem.out, rows, k, kernel.layouts))
         wanted = [(problem.out, kernel.layouts)]
     else:
         a = _converted(problem.a, problem.m, problem.k, kernel.activation_layouts)

@@ -90,8 +90,8 @@ def indexed(path: Path) -> Mapping[Key, list[Row]]:
     if complaints:
         warnings.warn(f"these tuned rows are not used:\n{listed(complaints)}", stacklevel=2)
     index: dict[Key, list[Row]] = {}
-    for row in sorted(reversed(rows), key=lambda row: row.m):
-        index.setdefault(row.key, []).append(row)
+    for row in sorted(rows, key=lambda row: -row.m):
+        index.setdefault(row.key, []).insert(0, row)
     return index
 
 
