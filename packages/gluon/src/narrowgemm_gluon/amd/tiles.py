@@ -10,6 +10,7 @@ STEP_BYTES = 128  # of each row per trip through a main loop: a cache line, and 
 
 _TALLEST_DECODE_TILE = 64
 _FLOOR_STEPS = 4  # filling the pipeline and storing the tile, in steps
+_STEPS_OF_A_PART = (2, 4)  # the fewest that a split of K may leave
 _REDUCTION_COST = 2**11  # a second launch, in rows loaded by one processor
 
 
@@ -66,6 +67,6 @@ def ranked_configs(problem: GemmProblem, steps: int, tiles: Sequence[Tile]) -> l
     configs = [Config(tile) for tile in tiles]
     if not problem.batch_invariant:
         for tile in tiles:
-            splits = min(problem.processors // tile.count(problem), steps // _FLOOR_STEPS)
-            configs += [Config(tile, splits)] * (splits > 1)
+            counts = {min(problem.processors // tile.count(problem), steps // least) for least in _STEPS_OF_A_PART}
+            configs += [Config(tile, splits) for splits in sorted(counts) if splits > 1]
     return sorted(configs, key=lambda config: _cost(problem, steps, config))
