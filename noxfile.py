@@ -1,15 +1,21 @@
 """Checks of the project. They run in the environment that `./dev` makes, so torch is installed once."""
 
+import os
+import shlex
 import subprocess
 import sys
 import tempfile
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import nox
 
 ROOT = Path(__file__).parent
 OLDEST_TRITON, NEWEST_TRITON = "3.6.0", "3.9.0"
+TRITON_FOR = {"sm90": OLDEST_TRITON, "gfx950": NEWEST_TRITON, "gfx1250": NEWEST_TRITON}
+AMD = ["gfx950", "gfx1250"]
 PACKAGES = [
     "packages/formats",
     "reference",
@@ -17,22 +23,28 @@ PACKAGES = [
 ]
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "tests", "hopper", "install"]
+nox.options.sessions = ["lint", "types", "tests", "hopper", "fuzz(gfx950)", "fuzz(gfx1250)", "install"]
 
 
 def _python(session: nox.Session, *arguments: str, env: dict[str, str] | None = None) -> None:
     session.run(sys.executable, *arguments, env=env)
 
 
-def _pytest(session: nox.Session, triton: str, markers: str) -> None:
+def _with_triton(session: nox.Session, triton: str) -> dict[str, str]:
     """A GPU build of torch pins its own Triton, so each version under test lies beside the environment."""
     folder = Path(sys.prefix) / f"triton-{triton}"
     if not (folder / "triton").exists():
         _python(session, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(folder), f"triton=={triton}")
-    env = {"PYTHONPATH": str(folder), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    _python(
-        session, "-m", "pytest", "-q", "-n", "auto", "--dist", "worksteal", "-m", markers, *session.posargs, env=env
-    )
+    return {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT / 'ci'}", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def _pytest(session: nox.Session, triton: str, markers: str, workers: str = "auto") -> None:
+    flags = ["-q", "-n", workers, "--dist", "worksteal", "--benchmark-disable", "-m", markers, *session.posargs]
+    _python(session, "-m", "pytest", *flags, env=_with_triton(session, triton))
+
+
+def _for_each(architectures: list[str]) -> Callable[[Any], Any]:
+    return nox.parametrize("arch", architectures, ids=architectures)
 
 
 @nox.session
@@ -66,14 +78,82 @@ def exhaustive(session: nox.Session) -> None:
 
 
 @nox.session
+@_for_each(list(TRITON_FOR))
+def card(session: nox.Session, arch: str) -> None:
+    """Every test that runs on this card. It fails if the card is absent, or a kernel declines for its compiler."""
+    _python(session, "-m", "gates.card", arch, env=_with_triton(session, TRITON_FOR[arch]))
+    _pytest(session, TRITON_FOR[arch], "gpu", workers="4")
+
+
+@nox.session
+@_for_each(list(TRITON_FOR))
+def fuzz(session: nox.Session, arch: str) -> None:
+    """The short profile, on the card or else in the emulator. The long one is `-- --profile long`."""
+    flags = ["--arch", arch, "--jobs", str(min(8, os.cpu_count() or 1)), *session.posargs]
+    _python(session, "-m", "fuzz", *flags, env=_with_triton(session, TRITON_FOR[arch]))
+
+
+@nox.session
+@_for_each(list(TRITON_FOR))
+def timed_gate(session: nox.Session, arch: str) -> None:
+    """Every kernel's device time against this card's baseline. `-- --record` writes the baseline."""
+    flags = ["--arch", arch, "--benchmark-columns", "median,iqr,rounds", *session.posargs]
+    _python(session, "-m", "pytest", "ci/gates/timed.py", *flags, env=_with_triton(session, TRITON_FOR[arch]))
+
+
+@nox.session
+@_for_each(AMD)
+def static_gate(session: nox.Session, arch: str) -> None:
+    """Every kernel's assembly against this compiler's baseline, as in `tests`. `-- --record` writes the baseline."""
+    check = ["pytest", "-q", "ci/gates/test_static_gate.py", "-k", f"baseline and {arch}"]
+    command = ["gates.static", arch] if session.posargs == ["--record"] else check + session.posargs
+    _python(session, "-m", *command, env=_with_triton(session, NEWEST_TRITON))
+
+
+@nox.session
 def sanitize(session: nox.Session) -> None:
     """Every Hopper kernel under compute-sanitizer's memcheck, or the tool named after `--`."""
+    env = _with_triton(session, OLDEST_TRITON) | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    _python(session, "-m", "gates.card", "sm90", env=env)
     tool = ["--tool", *(session.posargs or ["memcheck"]), "--error-exitcode", "1"]
-    session.run(
-        "compute-sanitizer", *tool, sys.executable, "ci/sanitize.py", env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    )
+    session.run("compute-sanitizer", *tool, sys.executable, "ci/sanitize.py", env=env)
 
 
+@nox.session
+@_for_each(AMD)
+def rocjitsu(session: nox.Session, arch: str) -> None:
+    """The card's tests under AMD's simulator. $ROCJITSU holds its command, up to the program to run."""
+    if not (prefix := shlex.split(os.environ.get("ROCJITSU", ""))):
+        session.error("set ROCJITSU to a command such as 'rocjitsu --daemon --config CONFIG.json --'")
+    for command in (["gates.card", arch], ["pytest", "-q", "-m", "gpu and not exhaustive", *session.posargs]):
+        session.run(*prefix, sys.executable, "-m", *command, env=_with_triton(session, NEWEST_TRITON))
+
+
+@nox.session
+def reports(session: nox.Session) -> None:
+    """Write every page of reports/ that needs no card, from the kernels and the stored results."""
+    _python(session, "-m", "pip", "install", "--quiet", "matplotlib")
+    for command in ("counts.gluon_report", "counts.flydsl_report", "fuzz.report", "benchmarks.hopper --redraw"):
+        _python(session, "-m", *command.split(), env=_with_triton(session, NEWEST_TRITON))
+    _python(session, "-m", "support_report", env=_with_triton(session, NEWEST_TRITON))
+
+
+def _torch_pin() -> str:
+    return str(tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]["run"][0])
+
+
+_IMPORT_ALL = """
+import importlib, importlib.metadata, pkgutil, sys
+package = importlib.import_module(sys.argv[1])
+for point in importlib.metadata.entry_points(group="narrowgemm.backends"):
+    assert point.load().kernels
+for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+    try:
+        module.name.endswith("__main__") or importlib.import_module(module.name)
+    except ModuleNotFoundError as error:
+        extras = ("triton", "flydsl", *["torch"] * package.__name__.endswith("emulator"))
+        assert error.name in extras, f"{module.name} needs {error.name}"
+"""
 _WITHOUT_TORCH = """
 import importlib.util, numpy, narrowgemm_reference as reference
 assert importlib.util.find_spec("torch") is None
@@ -91,9 +171,24 @@ assert fitted_rates("packed8")
 
 
 @nox.session
+@nox.parametrize("package", PACKAGES, ids=[Path(package).name for package in PACKAGES])
+def alone(session: nox.Session, package: str) -> None:
+    """One package's wheel in a new environment, with only what it declares: every module that needs no extra loads."""
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        subprocess.run(["git", "clone", "--quiet", str(ROOT), "clone"], check=True)
+        sources = [f"./clone/{source}" for source in PACKAGES]
+        _python(session, "-m", "pip", "--quiet", "wheel", "--no-deps", "--wheel-dir", "dist", *sources)
+        _python(session, "-m", "venv", "env")
+        name = tomllib.loads((ROOT / package / "pyproject.toml").read_text())["project"]["name"]
+        Path("pins.txt").write_text(_torch_pin())
+        flags = ["--no-compile", "--constraint", "pins.txt", "--find-links", "dist"]
+        session.run("env/bin/python", "-m", "pip", "--quiet", "install", *flags, name)
+        session.run("env/bin/python", "-c", _IMPORT_ALL, name.replace("-", "_"))
+
+
+@nox.session
 def install(session: nox.Session) -> None:
     """The last commit, in a new environment: the torch-free packages, all packages, one wheel, and a git URL."""
-    torch = next(pin for pin in tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]["run"])
     with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
         subprocess.run(["git", "clone", "--quiet", str(ROOT), "clone"], check=True)
         _python(session, "-m", "venv", "env")
@@ -102,7 +197,7 @@ def install(session: nox.Session) -> None:
         session.run("env/bin/python", "-c", _WITHOUT_TORCH)
         session.run(*pip, "wheel", "--no-deps", "--wheel-dir", "dist", "./clone")
         for source in (packages, [str(next(Path("dist").glob("*.whl")))], [f"git+{Path('clone').resolve().as_uri()}"]):
-            session.run(*pip, "install", "--no-compile", torch, *source)
+            session.run(*pip, "install", "--no-compile", _torch_pin(), *source)
             session.run("env/bin/python", "-c", _SMALL_MODEL)
             session.run("env/bin/narrowgemm", "layers", "model.safetensors", "--device", "cpu")
             ours = [path.name.split("-")[0] for path in Path("env").glob("lib/*/site-packages/narrowgemm*.dist-info")]

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
+
+import narrowgemm as ng
 from benchmarks import gfx1250
 from counts import count
 from counts.flydsl_report import (
@@ -20,8 +22,6 @@ from counts.flydsl_report import (
     problem_for,
     report,
 )
-
-import narrowgemm as ng
 from harness import random_operand
 from narrowgemm_emulator import emulate
 from narrowgemm_flydsl.configs import shipped

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from counts.flydsl_report import KERNELS, problem_for
 
 import narrowgemm as ng
+from counts.flydsl_report import KERNELS, problem_for
 from harness import gemm_problem, guarded, guarded_operand, random_operand
 from narrowgemm._qtensor import in_layout
 from narrowgemm.backend import journal

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 import triton
-from counts.gluon_cases import CASES, Case, record
 
 import narrowgemm as ng
+from counts.gluon_cases import CASES, Case, record
 from harness import checked_gemm, guarded_operand, quantize_problem, random_operand
 from narrowgemm._qtensor import in_layout
 from narrowgemm.backend import journal, kernels

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from counts.gluon_cases import CASES, Case
-from counts.gluon_lean import MOST_OTHER_PER_MFLOP, check_lean
 
 import narrowgemm as ng
+from counts.gluon_cases import CASES, Case
+from counts.gluon_lean import MOST_OTHER_PER_MFLOP, check_lean
 from harness import checked_gemm, exact_operand, guarded_operand, on, random_operand
 from narrowgemm._qtensor import in_layout
 from narrowgemm.backend import pin

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+
+import narrowgemm as ng
 from counts import count
 from counts.gluon_cases import record
 from counts.gluon_lean import LDS_BYTES, MOST_VECTOR_PER_ELEMENT, vector_per_element
-
-import narrowgemm as ng
 from harness import checked_quantize, guarded_operand, on
 from harness.inputs import every_16_bit_value, special_rows, tie_rows
 from narrowgemm._qtensor import in_layout

@@ -5,10 +5,10 @@ import json
 
 import pytest
 import torch
-from benchmarks.models_checks import checking
 from safetensors.torch import save_file
 
 import narrowgemm as ng
+from benchmarks.models_checks import checking
 from harness import on
 from narrowgemm._cli import main
 

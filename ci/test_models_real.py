@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 import torch
 from accelerate import init_empty_weights
-from benchmarks import models_smollm
-from benchmarks.models_checks import checking, relative_error
-from benchmarks.models_speed import WAN_PLANS
-from benchmarks.models_wan import block_arguments, wan
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, DeepseekV3Config, GptOssConfig, LlamaConfig
 
 import narrowgemm as ng
+from benchmarks import models_smollm
+from benchmarks.models_checks import checking, relative_error
+from benchmarks.models_speed import WAN_PLANS
+from benchmarks.models_wan import block_arguments, wan
 from harness import on
 from narrowgemm._cli import main
 from narrowgemm.backend import journal

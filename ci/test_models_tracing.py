@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
-from benchmarks.models_checks import check_on_cpu
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import narrowgemm as ng
+from benchmarks.models_checks import check_on_cpu
 from harness import cuda_target, on
 from narrowgemm import _ops
 from narrowgemm._qtensor import in_layout

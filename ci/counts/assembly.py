@@ -30,6 +30,7 @@ class Counts:
 
     vgprs: int
     spills: int
+    instructions: int
     loops: tuple[Instructions, ...]
 
     @property
@@ -82,4 +83,5 @@ def _loops(assembly: str) -> Iterator[Instructions]:
 def count(assembly: str) -> Counts:
     """The counts of the first kernel in a compiler's assembly text."""
     vgprs, spills = (int(re.findall(rf"\.{name}:\s+(\d+)", assembly)[0]) for name in ("vgpr_count", "vgpr_spill_count"))
-    return Counts(vgprs, spills, tuple(_loops(assembly)))
+    instructions = len(re.findall(r"^\s+[a-z]\w*_\w+", assembly.partition(".amdhsa_kernel")[0], re.MULTILINE))
+    return Counts(vgprs, spills, instructions, tuple(_loops(assembly)))

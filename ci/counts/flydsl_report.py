@@ -4,10 +4,10 @@ import statistics
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.gfx1250 import KERNEL, published
 from tabulate import tabulate
 
 import narrowgemm as ng
+from benchmarks.gfx1250 import KERNEL, published
 from harness import gemm_problem, random_operand
 from narrowgemm.backend import pin
 from narrowgemm_emulator import emulate

@@ -9,7 +9,7 @@ import narrowgemm as ng
 from narrowgemm._dtypes import STORAGE, as_bytes
 from narrowgemm._matrices import describe
 from narrowgemm._qtensor import in_layout
-from narrowgemm._quantize import _folded, allocate
+from narrowgemm._quantize import allocate, folded
 from narrowgemm.backend import QuantizeProblem, View
 from narrowgemm.testing import check_quantized
 
@@ -35,7 +35,7 @@ class QuantizeCall:
 
     def problem(self, settings):
         (x, scale), case = self._inputs(torch.empty(self.arena.size, dtype=torch.uint8)), self.case
-        matrices, q = _folded(x, allocate(x, self.format, case.layout, scale))
+        matrices, q = folded(x, allocate(x, self.format, case.layout, scale))
         rule = None if case.static else self.format.scale_rule(case.rounding)
         return QuantizeProblem(
             settings.target, case.processors, View.of(matrices), self.format, describe(q), rule, bool(case.static)

@@ -17,8 +17,12 @@ def reproducer(case, arch):
     return f"from fuzz import {kind}, Stored, reproduce\n\ncase = {kind}({arguments})\nreproduce({arch!r}, case)"
 
 
-def heading(kernel, arch, card, profile, seed):
+def compiler_of(kernel):
     compiler = _COMPILERS[kernel.backend]
+    return f"{compiler} {import_module(compiler.lower()).__version__}"
+
+
+def heading(kernel, arch, card, profile, seed):
     return {
         "backend": kernel.backend,
         "digest": source_digest(kernel.backend, arch),
@@ -27,7 +31,7 @@ def heading(kernel, arch, card, profile, seed):
         "seed": seed,
         "machine": "hardware" if card else "emulated",
         "card": card,
-        "compiler": f"{compiler} {import_module(compiler.lower()).__version__}",
+        "compiler": compiler_of(kernel),
     }
 
 

@@ -18,8 +18,11 @@ from .configs import is_split, tile_of
 
 # Besides the named formats: narrow scales, the other MX element, and a block that no tuned kernel takes.
 _FORMATS = (*FORMATS, "int4:e4m3fn:1x128", "e5m2:e8m0:1x32", "e4m3fn:bfloat16:1x128", "int8:float16:2x48")
-_COMPILER = re.compile(r"is installed|could not be imported")
 _LONG_K = 1 << 16  # long enough for every config to be split
+
+
+def declines_for_compiler(reason):
+    return bool(reason and re.search("is installed|could not be imported", reason))
 
 
 def _held(kinds, layouts):
@@ -54,7 +57,7 @@ def survey(kernel, arch):
     found, reasons = defaultdict(lambda: {False: {}, True: {}}), set()
     for key, problem, resized in (_gemm_probes if isinstance(kernel, GemmKernel) else _quantizer_probes)(kernel, arch):
         reason = kernel.rejects(problem)
-        if reason and _COMPILER.search(reason):
+        if declines_for_compiler(reason):
             raise CannotFuzzError(f"{kernel.name} declines for its compiler: {reason}")
         reasons.add(reason)
         for config in () if reason else (config for probe in resized for config in kernel.configs(probe)):

@@ -1,0 +1,1 @@
+"""Performance gates, driven by the kernel records. See docs/gates.md."""

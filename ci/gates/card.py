@@ -1,0 +1,20 @@
+"""`python -m gates.card ARCH` fails unless that card is here and every one of its kernels can be compiled."""
+
+import sys
+
+from narrowgemm._tuning import machine
+
+from .subjects import GateError, subjects
+
+
+def require_card(arch):
+    if (found := machine.card()) != arch:
+        raise GateError(f"{arch} was asked for, and this machine has {found or 'no GPU'}")
+
+
+if __name__ == "__main__":
+    try:
+        require_card(sys.argv[1])
+        print(f"{sys.argv[1]}: {len({subject.kernel for subject in subjects(sys.argv[1], 1)})} kernels are ready")
+    except GateError as error:
+        sys.exit(str(error))
