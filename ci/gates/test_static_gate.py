@@ -5,14 +5,15 @@ from gates.subjects import GateError, subjects
 from narrowgemm_triton import toolchain
 
 
-def pytest_generate_tests(metafunc):
-    if "subject" in metafunc.fixturenames:
-        cases = [(arch, subject) for arch in ("gfx950", "gfx1250") for subject in subjects(arch, most=1)]
-        metafunc.parametrize(("arch", "subject"), cases, ids=str)
-
-
-def test_it_compiles_no_worse_than_its_baseline(arch, subject):
-    static.judge(subject, arch, static.measure(subject, arch))
+@pytest.mark.parametrize("arch", ["gfx950", "gfx1250"])
+def test_every_kernel_compiles_no_worse_than_its_baseline(arch):
+    complaints = []
+    for subject in subjects(arch, most=1):
+        try:
+            static.judge(subject, arch, static.measure(subject, arch))
+        except GateError as error:
+            complaints.append(str(error))
+    assert not complaints, "\n".join(complaints)
 
 
 @pytest.fixture
