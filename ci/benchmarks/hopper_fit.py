@@ -16,8 +16,8 @@ from narrowgemm_gluon.sm90.heuristic import legal
 from .hopper_cases import ROWS, SHAPES, tokens_for
 
 PAIRS = {cost.family(pair.mode): pair for pair in reversed(MAIN_PAIRS)}
-_FITTED_SHAPES = [*SHAPES, (1024, 4096), (6144, 768)]
-_FITTED_TOKENS = (32, 48, 96, 128, 192, 384, 600, 1500)
+_FITTED_SHAPES = [(1024, 4096), (6144, 768), *SHAPES[::-1]]
+_FITTED_TOKENS = (24, 40, 80, 128, 176, 320, 600, 1500)
 
 
 def _formats(pair):

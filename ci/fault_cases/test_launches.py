@@ -36,7 +36,7 @@ def test_a_launch_enters_its_tensors_device_and_leaves_it(monkeypatch):
         current.pop()
 
     monkeypatch.setattr(torch.cuda, "device", entered)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current[-1], raising=False)
     choice = SimpleNamespace(plan=Plan((lambda tensors: launched_on.append(current[-1]),)))
     out = SimpleNamespace(is_cuda=True, device=torch.device("cuda", 1), get_device=lambda: 1)
     running.run(choice, {}, {"out": out}, settings.Settings())

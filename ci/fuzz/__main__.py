@@ -4,8 +4,6 @@ import argparse
 import sys
 from pathlib import Path
 
-import torch
-
 from narrowgemm.backend.settings import PROCESSORS
 
 from .campaign import Options, run
@@ -35,7 +33,6 @@ def parsed():
 
 
 options = parsed()
-torch.set_num_threads(1)
 try:
     entries = run(options)
 except CannotFuzzError as error:

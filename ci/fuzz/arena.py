@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from harness.operands import POISON
+from narrowgemm.backend import memory
 
 MARGIN = 4096
 OUTPUT_ARRANGEMENTS = ("dense", "padded", "odd", "shifted", "transposed", "stepped")
@@ -77,12 +78,13 @@ class Arena:
         """The library's results and scratch come from the buffer's spare end, so they too start as poison."""
         spare, lent = Arena(self.size), []
 
-        def new_empty(_, shape, dtype):
-            lent.append(spare.add(dtype, (shape,) if isinstance(shape, int) else shape))
+        def new_empty(_, size, dtype):
+            lent.append(spare.add(dtype, size))
             assert spare.size <= len(buffer), "the call allocates more than its plan declares"
             return lent[-1].on(buffer)
 
-        with mock.patch.object(torch.Tensor, "new_empty", new_empty):
+        on_card = mock.patch.object(memory, "_on_current_card", lambda size, _, dtype: new_empty(None, size, dtype))
+        with on_card, mock.patch.object(torch.Tensor, "new_empty", new_empty):
             yield lent
 
 

@@ -1,4 +1,4 @@
-"""A whole run on one architecture. Only its workers touch the card, since a process that has cannot fork."""
+"""A whole run on one architecture. Only its workers launch kernels."""
 
 import math
 import sys
@@ -6,6 +6,7 @@ import time
 from contextlib import closing
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
+from functools import partial
 from itertools import groupby, zip_longest
 from pathlib import Path
 
@@ -77,14 +78,14 @@ def _updated(state, message):
     return replace(state, failed=state.failed or state.case, error=state.error or message.reason, finished=True)
 
 
+def _healthy(arch, result):
+    return not isinstance(result, Lost) and (not getattr(result, "error", None) or is_usable(machine_for(arch)))
+
+
 def run(options):
     """Each fuzzed kernel's entry, by name."""
     arch, long = options.arch, options.profile == "long"
-
-    def healthy(result):
-        return not isinstance(result, Lost) and (not getattr(result, "error", None) or is_usable(machine_for(arch)))
-
-    with closing(Workers(options.jobs, options.patience, healthy)) as workers:
+    with closing(Workers(options.jobs, options.patience, partial(_healthy, arch))) as workers:
         ((machine, card),) = _gathered(workers, [(_machine_and_card, arch)])
         records = [kernel for kernel in kernels() if kernel.backend != "reference"]
         named = [kernel for kernel in records if any(fnmatch(kernel.name, pattern) for pattern in options.kernels)]

@@ -1,4 +1,4 @@
-"""Tasks in forked processes, so that a crash, a hang or a fault on the card costs one task alone."""
+"""Tasks in other processes, so that a crash, a hang or a fault on the card costs one task alone."""
 
 import multiprocessing
 import time
@@ -6,6 +6,8 @@ import traceback
 from collections import deque
 from multiprocessing.connection import wait
 from typing import NamedTuple
+
+import torch
 
 
 class Lost(NamedTuple):
@@ -15,6 +17,7 @@ class Lost(NamedTuple):
 
 
 def _serve(connection, healthy):
+    torch.set_num_threads(1)
     for function, *arguments in iter(connection.recv, None):
         try:
             result = function(*arguments, tell=lambda message: connection.send((message, False, True)))
@@ -26,7 +29,9 @@ def _serve(connection, healthy):
 class _Worker:
     def __init__(self, healthy):
         self.connection, theirs = multiprocessing.Pipe()
-        self.process = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs, healthy), daemon=True)
+        # A process that has seen a card cannot use it after a fork.
+        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
+        self.process = context.Process(target=_serve, args=(theirs, healthy), daemon=True)
         self.process.start()
         theirs.close()
 

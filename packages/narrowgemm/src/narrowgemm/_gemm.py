@@ -14,6 +14,7 @@ from ._memo import Memo, in_place, signature
 from ._overlap import check_apart, check_distinct_elements
 from ._qtensor import QTensor, in_layout
 from .backend.choice import Choice, choose
+from .backend.memory import empty
 from .backend.problems import GemmProblem, View
 from .backend.running import check_runnable, run
 from .backend.settings import Settings, current_settings
@@ -36,8 +37,10 @@ _known: Memo[_Known] = Memo()
 
 
 def _named(a: QTensor | torch.Tensor, w: QTensor, bias: torch.Tensor | None) -> dict[str, torch.Tensor]:
-    tensors = {"a": a.data, "a_scale": a.scale} if isinstance(a, QTensor) else {"a": a}
-    tensors["w"], tensors["w_scale"] = w.data, w.scale
+    if isinstance(a, QTensor):
+        tensors = {"a": a.data, "a_scale": a.scale, "w": w.data, "w_scale": w.scale}
+    else:
+        tensors = {"a": a, "w": w.data, "w_scale": w.scale}
     if bias is not None:
         tensors["bias"] = bias
     return tensors
@@ -92,14 +95,14 @@ def multiply(
     settings, inputs = current_settings(), _named(a, w, bias)
     key = (signature(a), signature(w), signature(bias), signature(out), options, settings)
     known = _known.get(key)
-    shape, dtype = known[1:] if known else check_call(a, w, bias, out, options)
+    choice, shape, dtype = known or (None, *check_call(a, w, bias, out, options))
     if out is None:
-        out = w.data.new_empty(shape, dtype=dtype)
+        out = empty(w.data, shape, dtype)
     elif out.numel():
         check_distinct_elements(out)
         check_apart(out, inputs)
-    if known:
-        run(known.choice, inputs, {"out": out}, settings)
+    if choice:
+        run(choice, inputs, {"out": out}, settings)
     elif w.shape[-1] == 0 or out.numel() == 0:
         _fill_empty_sum(out, bias, options.activation)
     else:

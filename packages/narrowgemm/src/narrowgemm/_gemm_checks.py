@@ -10,6 +10,7 @@ from ._dtypes import FLOATS, check_device, check_tensor, either
 from ._qtensor import QTensor
 
 INT8_K_LIMIT = 1 << 17  # 128 * 128 * K must fit an int32
+_OUT_DTYPES = (*FLOATS, torch.int32)
 
 
 class Options(NamedTuple):
@@ -27,11 +28,11 @@ def check_types(a: object, w: object, bias: object, out: object, options: Option
     if bias is not None:
         check_tensor("bias", bias, FLOATS)
     if out is not None:
-        check_tensor("out", out, (*FLOATS, torch.int32))
-    if options.activation not in (None, *ACTIVATIONS):
+        check_tensor("out", out, _OUT_DTYPES)
+    if options.activation is not None and options.activation not in tuple(ACTIVATIONS):
         raise ValueError(f"activation is {options.activation!r}; use None or one of {', '.join(ACTIVATIONS)}")
-    if options.out_dtype not in (None, *FLOATS, torch.int32):
-        raise TypeError(f"out_dtype is {options.out_dtype!r}; use {either((*FLOATS, torch.int32))}")
+    if options.out_dtype is not None and options.out_dtype not in _OUT_DTYPES:
+        raise TypeError(f"out_dtype is {options.out_dtype!r}; use {either(_OUT_DTYPES)}")
 
 
 def _result_shape(a: torch.Size, w: torch.Size) -> tuple[int, ...]:

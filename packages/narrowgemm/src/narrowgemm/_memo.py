@@ -14,11 +14,16 @@ Entry = TypeVar("Entry")
 
 
 def signature(value: QTensor | torch.Tensor | None) -> Hashable:
-    """All that validation and choice can see of an argument."""
+    """All that validation and choice can see of an argument. It is spelled out, since every call pays for it."""
+    if isinstance(value, QTensor):
+        data, scale = value.data, value.scale
+        return (
+            data.shape, data.stride(), data.dtype, data.get_device(), data.data_ptr() % ALIGNMENT,
+            scale.shape, scale.stride(), scale.dtype, scale.get_device(), scale.data_ptr() % ALIGNMENT,
+            value.format.name, value.layout, value._shape,
+        )  # fmt: skip
     if value is None:
         return None
-    if isinstance(value, QTensor):
-        return signature(value.data), signature(value.scale), value.format.name, value.layout, value._shape
     return value.shape, value.stride(), value.dtype, value.get_device(), value.data_ptr() % ALIGNMENT
 
 

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from narrowgemm_formats import Format
 
@@ -18,10 +19,12 @@ from ._gemm_checks import Options, check_call
 from ._qtensor import QTensor, typed
 from ._quantize import allocate, encode
 
+_REAL = (Tensor, torch.nn.Parameter)
+
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether the tensor may stand for a real one, as under torch.compile or export."""
-    return torch.compiler.is_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta
+    return is_compiling() or type(tensor) not in _REAL or tensor.is_meta
 
 
 def flattened(value: QTensor | Tensor) -> tuple[Tensor, Tensor | None, str | None, str, Sequence[int]]:

@@ -20,9 +20,9 @@ _known: Memo[Choice] = Memo()
 def allocate(x: torch.Tensor, format: Format, layout: str, scale: torch.Tensor | None = None) -> QTensor:
     """An unwritten quantized twin of `x`, around the given static scale if any."""
     data_shape, scale_shape = find_layout(layout).stored_shapes(format, x.shape)
-    data = x.new_empty(data_shape, dtype=STORAGE[format.element])
+    data = x.new_empty(size=data_shape, dtype=STORAGE[format.element])
     if scale is None:
-        scale = x.new_empty(scale_shape or format.scale_shape(x.shape), dtype=STORAGE[format.scale])
+        scale = x.new_empty(size=scale_shape or format.scale_shape(x.shape), dtype=STORAGE[format.scale])
     return QTensor(data, scale, format, layout, None if layout == "plain" else tuple(x.shape))
 
 

@@ -18,7 +18,7 @@ from .arguments import Descriptor, Pointer
 
 Relaunch = Callable[[Tensors], None]
 
-_CACHED_DESCRIPTORS = 512
+_CACHED_ADDRESSES = 512
 
 
 class _Call:
@@ -27,27 +27,38 @@ class _Call:
     def __init__(self, function: Callable[..., object], device: int) -> None:
         self.function, self.device = function, device
         self.arguments: list[Any] = []
-        self.pointers: list[tuple[int, str, int]] = []
-        self.descriptors: list[tuple[int, str, Callable[[int], Any]]] = []
+        self.makers: list[tuple[int, str, Callable[[int], Any]]] = []
         self.stream_index: int | None = None
 
     def add(self, argument: Any, describe: Callable[[int], Any] | None = None) -> None:
         index = len(self.arguments)
         if isinstance(argument, Pointer):
-            self.pointers.append((index, argument.name, argument.offset))
+            self.makers.append((index, argument.name, argument.offset.__add__))
         elif describe is not None:
-            self.descriptors.append((index, argument.pointer.name, lru_cache(_CACHED_DESCRIPTORS)(describe)))
+            self.makers.append((index, argument.pointer.name, lru_cache(_CACHED_ADDRESSES)(describe)))
         self.arguments.append(argument)
 
-    def __call__(self, tensors: Tensors) -> None:
-        arguments = self.arguments.copy()
-        for index, name, offset in self.pointers:
-            arguments[index] = tensors[name].data_ptr() + offset
-        for index, name, describe in self.descriptors:
-            arguments[index] = describe(tensors[name].data_ptr())
-        if self.stream_index is not None:
-            arguments[self.stream_index] = torch._C._cuda_getCurrentRawStream(self.device)
-        self.function(*arguments)
+    def relaunch(self) -> Relaunch:
+        """torch's allocator hands out the same few addresses again and again, so whole argument lists are kept."""
+        names = list(dict.fromkeys(name for _, name, _ in self.makers))
+        makers = [(index, names.index(name), make) for index, name, make in self.makers]
+        function, device, stream_index = self.function, self.device, self.stream_index
+        current_stream = None if stream_index is None else torch._C._cuda_getCurrentRawStream
+
+        @lru_cache(_CACHED_ADDRESSES)
+        def arguments_for(stream: int | None, *addresses: int) -> tuple[Any, ...]:
+            arguments = self.arguments.copy()
+            for index, position, make in makers:
+                arguments[index] = make(addresses[position])
+            if stream_index is not None:
+                arguments[stream_index] = stream
+            return tuple(arguments)
+
+        def relaunch(tensors: Tensors) -> None:
+            addresses = [tensors[name].data_ptr() for name in names]
+            function(*arguments_for(current_stream and current_stream(device), *addresses))
+
+        return relaunch
 
 
 def _describer(bound: Any) -> Callable[[int], Any]:
@@ -104,4 +115,4 @@ def relauncher(
     """`arguments` are a launch's, and `bound` is what they were on its first call."""
     known_stub = triton.__version__.startswith("3.6.") and compiled.metadata.target.backend == "cuda"
     direct = known_stub and not compiled.metadata.global_scratch_size and not compiled.metadata.profile_scratch_size
-    return (_through_stub if direct else _through_handle)(compiled, grid, arguments, bound, device)
+    return (_through_stub if direct else _through_handle)(compiled, grid, arguments, bound, device).relaunch()

@@ -23,6 +23,10 @@ class DecodeTile:
     stages: int
     swapped: bool = False
 
+    @property
+    def tokens(self) -> int:
+        return STRIP if self.swapped else self.columns
+
     def count(self, problem: GemmProblem) -> int:
         return _count(problem, STRIP, self.columns, self.swapped)
 
@@ -38,6 +42,10 @@ class Decode:
     splits: int = 1
     ahead: int = 0
     overlap: bool = True
+
+    def __str__(self) -> str:
+        tile = f"{self.tile.columns}x{self.tile.steps}x{self.tile.stages}"
+        return f"decode {tile} splits={self.splits}" + " serial" * (not self.overlap)
 
 
 @dataclass(frozen=True)
@@ -55,11 +63,16 @@ class PrefillTile:
     buffers: int
     staged: int = 64
     swapped: bool = False
+    eager: bool = False
 
     def panels(self, mode: Mode) -> tuple[int, ...]:
         """The widths of its wgmmas. Triton has no int8 one of 256."""
         whole = self.columns == 128 or ((self.columns, self.loop) == (256, "direct") and mode.right != "int8")
         return (self.columns,) if whole else (128, self.columns - 128)
+
+    @property
+    def tokens(self) -> int:
+        return 2 * STRIP if self.swapped else self.columns
 
     def count(self, problem: GemmProblem) -> int:
         return _count(problem, 2 * STRIP, self.columns, self.swapped)
@@ -76,6 +89,10 @@ class Prefill:
     blocks: int
     split: int = 0
     overlap: bool = True
+
+    def __str__(self) -> str:
+        tile = f"{self.tile.columns} {self.tile.loop}" + " eager" * self.tile.eager
+        return f"prefill {tile} blocks={self.blocks} split={self.split}" + " serial" * (not self.overlap)
 
 
 Config = Decode | Prefill

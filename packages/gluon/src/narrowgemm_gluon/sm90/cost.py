@@ -48,6 +48,12 @@ def _memory_time(problem: GemmProblem, mode: Mode) -> float:
     return weights / _MEMORY_BYTES_PER_MICROSECOND
 
 
+def _absent_rows(problem: GemmProblem, mode: Mode, config: Config) -> float:
+    """Thousands of 128-byte rows past M that TMA fills, if M is less than a tile. The whole card shares that work."""
+    rows = max(0, config.tile.tokens - problem.m) * config.tile.count(problem) * mode.right_bytes
+    return rows * ceil_div(problem.k, STEP) / 1000
+
+
 def _decode(problem: GemmProblem, mode: Mode, config: Decode, rates: Rates) -> float:
     tile, blocks = config.tile, config.tile.count(problem) * config.splits
     columns, each = tile.columns, ceil_div(blocks, problem.processors)
@@ -56,7 +62,9 @@ def _decode(problem: GemmProblem, mode: Mode, config: Decode, rates: Rates) -> f
     steps = ceil_div(tile.groups(problem), config.splits) * tile.steps
     alone = rates[f"alone{columns}"] + rates["stage"] / tile.steps + rates["latency"] / ((tile.stages - 1) * tile.steps)
     crowded = rates[f"crowded{columns}"] * (each + rates["spread"] * blocks / problem.processors)
-    loop = _overlapped(steps * _overlapped(waves * alone, crowded), _memory_time(problem, mode) * rates["memory"])
+    filling = _absent_rows(problem, mode, config) * rates["absent"]
+    memory = _memory_time(problem, mode) * rates["memory"]
+    loop = _overlapped(_overlapped(steps * waves * alone, steps * crowded + filling), memory)
     handoff = rates["handoff"] + columns * (rates["handoff_column"] * each + rates["handoff_part"] * config.splits)
     return (
         rates["start"] + waves * rates["wave"] + each * columns * rates["store"] + loop + handoff * (config.splits > 1)
@@ -71,7 +79,8 @@ def _prefill(problem: GemmProblem, mode: Mode, config: Prefill, rates: Rates) ->
     apart = 1 + rates[f"apart{tile.columns}"] * (config.blocks % max(config.split, 1) != 0)
     busy = 1 + rates["busy"] * min(1, tile.count(problem) / max(whole, 1) / problem.processors + (config.split > 0))
     step = rates[f"{tile.loop}{tile.columns}"] * busy
-    loop = _overlapped((whole * tile.groups(problem) + shared * apart) * tile.steps * step, _memory_time(problem, mode))
+    loading = _memory_time(problem, mode) + _absent_rows(problem, mode, config) * rates["vacant"]
+    loop = _overlapped((whole * tile.groups(problem) + shared * apart) * tile.steps * step, loading)
     stores = (whole + ceil_div(config.split, config.blocks)) * rates[f"epilogue{tile.columns}"]
     parts = ceil_div(config.blocks, config.split) if config.split else 0
     return rates["launch"] + loop + stores + (parts > 0) * tile.columns * (rates["join"] + rates["join_part"] * parts)

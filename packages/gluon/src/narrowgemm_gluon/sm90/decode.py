@@ -12,6 +12,7 @@ from .fragments import STEP, STRIP, zero_sum
 from .left_operand import multiply, operand, pick_up
 from .loads import allocate_barriers, allocate_left, load_left, prefetch_left
 from .overlap import await_predecessor, release_successor
+from .ragged import pulled_back, stored_sides
 from .scales import accumulate, columns_at, load_run, rows_at
 
 
@@ -78,12 +79,14 @@ def decode_gemm(
     """The grid is (tiles, parts of K). A stage is at most 512 of K, so a short sum is never longer."""
     COLUMNS: gl.constexpr = right_tiles.block_shape[0]
     STEPS: gl.constexpr = right_tiles.block_shape[1] // STEP
+    TOKENS: gl.constexpr = STRIP if MODE.swapped else COLUMNS
     left, right = (left_tiles, left_tiles if offsets is None else offsets, left_lines), (right_tiles, right_lines)
     sides = ((row_scales, row_strides, rows), (column_scales, column_strides, columns), K)
     bias = () if biases is None else (biases, bias_strides, columns if MODE.swapped else rows)
     tile, part, splits = gl.program_id(0), gl.program_id(1), gl.num_programs(1)
     across, down, stages = gl.cdiv(columns, COLUMNS), gl.cdiv(rows, STRIP), gl.cdiv(K, STEPS * STEP)
     corner = (tile // across // down, tile // across % down * STRIP, tile % across * COLUMNS)
+    corner = pulled_back(corner, rows, columns, TOKENS, MODE)
     parts, counters = handoff.carve(scratch, gl.num_programs(0).to(gl.int64) * splits * STRIP * COLUMNS)
     first = stages * part // splits
     count = stages * (part + 1) // splits - first
@@ -125,4 +128,5 @@ def decode_gemm(
             total = _add_parts(parts, splits, total)
             handoff.wipe(counters + tile)
     if finishes:
-        store_direct(out, out_strides, total, factors, corner, sides, MODE)
+        _, stored = stored_sides(sides, corner, TOKENS, MODE)
+        store_direct(out, out_strides, total, factors, corner, stored, MODE)

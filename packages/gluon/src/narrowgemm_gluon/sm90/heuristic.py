@@ -14,6 +14,7 @@ from .tiles import decode_tiles, prefill_tiles
 
 _PREFETCH_BYTES = 5_000_000  # what memory delivers between one kernel's last load and the next one's first
 _MOST_HANDED_OVER = 512  # columns that the last block of a decode tile adds up, over all its parts
+_FEW_TOKENS = 64
 _MOST_DECODE_TOKENS = 512
 _PROMOTION_STEPS = 4
 _UNFITTED = 1.0  # a tile that its family was not timed with ranks behind those that were
@@ -52,7 +53,7 @@ def legal(problem: GemmProblem, mode: Mode) -> Iterator[Config]:
     for narrow in decode_tiles(mode) if problem.m <= _MOST_DECODE_TOKENS else ():
         if not invariant or _keeps_bits(narrow, mode):
             yield from splittings(narrow, problem, mode)[: 1 if invariant else None]
-    for wide in prefill_tiles(mode):
+    for wide in prefill_tiles(mode) if problem.m > _FEW_TOKENS else ():
         precise = mode.summing != "short" or wide.loop != "direct"
         if _keeps_bits(wide, mode) if invariant else precise or problem.fast_accum:
             yield from schedules(wide, problem)[: 1 if invariant else None]

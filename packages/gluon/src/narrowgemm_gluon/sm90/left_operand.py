@@ -57,8 +57,11 @@ def _expand_block(held: gl.tuple, BLOCK: gl.constexpr, MODE: gl.constexpr) -> gl
         low, high = gl.inline_asm_elementwise(PROGRAM, "=r,=r,r,r", arguments, (gl.int32, gl.int32), False, 1)
         registers = gl.join(low, high)
     else:
-        TYPES: gl.constexpr = (gl.int32, gl.int32, gl.int32, gl.int32)
-        registers = join_four(gl.inline_asm_elementwise(PROGRAM, "=r,=r,=r,=r,r,r", arguments, TYPES, False, 1))
+        registers = join_four(
+            gl.inline_asm_elementwise(
+                PROGRAM, "=r,=r,=r,=r,r,r", arguments, (gl.int32, gl.int32, gl.int32, gl.int32), False, 1
+            )
+        )
     return registers
 
 
@@ -127,6 +130,8 @@ def operand(
             part = tile
         if MODE.right_bytes == 2:
             left = _widen(part, scales, right, MODE)
+        elif MODE.left_in_registers:
+            left = part.load(operand_layout(right.shape[0], 1))
         else:
             left = part
     return left

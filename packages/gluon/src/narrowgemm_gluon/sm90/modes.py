@@ -31,6 +31,8 @@ class Mode:
     """`left` is the left operand's stored element, and `right` the type in which wgmma reads the right one.
 
     `summing` is "direct" into the total, "short" through Hopper's fp8 accumulator, or "stepwise" under scales.
+    If it `holds_left`, 8-bit rows pass through registers, so that two panels read them from shared memory once.
+    `ragged` explains `pulls_back`.
     """
 
     left: str
@@ -40,6 +42,8 @@ class Mode:
     columns: Scaling
     activation: str | None = None
     swapped: bool = False
+    holds_left: bool = False
+    pulls_back: bool = False
 
     @property
     def right_bytes(self) -> int:
@@ -56,7 +60,7 @@ class Mode:
 
     @property
     def left_in_registers(self) -> bool:
-        return self.packed or self.right_bytes == 2
+        return self.packed or self.right_bytes == 2 or self.holds_left
 
     def for_tile(self, columns: int, swapped: bool = False) -> "Mode":
         mode = (
@@ -66,7 +70,11 @@ class Mode:
         )
         panel = min(columns, STEP)
         uniform = mode.columns.place == "step" and columns % panel == 0 and mode.columns.block % panel == 0
-        return replace(mode, columns=replace(mode.columns, uniform=uniform))
+        holds_left = mode.right == "int8" and columns > panel
+        # Tokens that share a scale must stay in line with its block, and 192 packed columns have no register to spare.
+        pulls_back = swapped or not (uniform or (mode.packed and columns == 192))
+        scaling = replace(mode.columns, uniform=uniform)
+        return replace(mode, columns=scaling, holds_left=holds_left, pulls_back=pulls_back)
 
 
 def unsupported_scales(operand: Operand) -> bool:

@@ -1,6 +1,6 @@
 """From a problem, its mode and a config to launches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -149,12 +149,15 @@ def _decode(problem: GemmProblem, mode: Mode, config: Decode, left: _Side, right
 
 def _prefill(problem: GemmProblem, mode: Mode, config: Prefill, left: _Side, right: _Side) -> Plan:
     tile, split = config.tile, config.split > 0
-    panels = tile.panels(mode)
+    panels, out = tile.panels(mode), _staged_out(problem, tile)
+    inner_shape = (problem.batch, max(1, problem.m - tile.tokens), problem.n)
     arguments = (
         *_left(problem, left, 2, 1),
         *right.tiles(panels[0], 1),
-        *_shared_tail(problem, left, right, _staged_out(problem, tile), split, mode),
-        *(right.tiles(panels[1], 1)[0] if len(panels) > 1 else None, tile.count(problem), config.split, tile),
+        *_shared_tail(problem, left, right, out, split, mode),
+        right.tiles(panels[1], 1)[0] if len(panels) > 1 else None,
+        replace(out[0], shape=inner_shape) if mode.pulls_back and isinstance(out[0], Descriptor) else None,
+        *(tile.count(problem), config.split, tile),
     )
     launch = Launch(prefill_gemm, (config.blocks,), arguments, {"num_warps": 4, "launch_pdl": config.overlap})
     scratch = {"handoff": 2 * config.blocks * (4 * 2 * STRIP * tile.columns + 8)}

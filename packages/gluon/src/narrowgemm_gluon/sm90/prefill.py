@@ -11,6 +11,7 @@ from .fragments import STEP, STRIP, halves
 from .loads import allocate_barriers, allocate_left, load_left, prefetch_left
 from .overlap import await_predecessor, release_successor
 from .prefill_loops import advance, chained, in_turns, stepwise
+from .ragged import stored_sides
 from .scales import addresses
 from .stream_k import TILE_ROWS, job_count, locate, sharers
 
@@ -25,7 +26,7 @@ def _produce(
     panels, right_lines = right
     at = (gl.to_tensor(0), gl.to_tensor(1))
     for job in range(job_count(work)):
-        _, corner, begin, end = locate(job, work, TILE.columns)
+        _, corner, begin, end = locate(job, work, TILE.columns, MODE)
         line = corner[0] * right_lines + corner[2]
         for step in range(begin * TILE.steps, end * TILE.steps):
             stage, full = at[0], ring[3].index(at[0])
@@ -114,7 +115,7 @@ def _consume(
 ) -> None:  # fmt: skip
     at = (gl.to_tensor(0), gl.to_tensor(0))
     for job in range(job_count(work)):
-        tile, tile_corner, begin, end = locate(job, work, TILE.columns)
+        tile, tile_corner, begin, end = locate(job, work, TILE.columns, MODE)
         matrix, row, column = tile_corner[0], tile_corner[1] + GROUP * STRIP, tile_corner[2]
         if MODE.rows.place == "after":
             _prefetch_factor(sides[0], matrix, row, STRIP, MODE.rows.block)
@@ -128,13 +129,22 @@ def _consume(
             at, total = in_turns(ring, at, end - begin, GROUP, TILE, MODE)
         else:
             at, total = chained(ring, at, end - begin, GROUP, TILE, MODE)
+        if TILE.loop == "turns":  # worked out anew, so that it takes no registers from the loop
+            again = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [job], gl.int32, False, 1)
+            tile, tile_corner, begin, end = locate(again, work, TILE.columns, MODE)
+            matrix, row, column = tile_corner[0], tile_corner[1] + GROUP * STRIP, tile_corner[2]
         finishes = end - begin == work[2]
         if not finishes:
             first, last = sharers(tile, work)
             finishes, total = _join_parts(total, scratch, first, last, GROUP, TILE.columns)
         if finishes:
+            inner, stored = stored_sides(sides, tile_corner, TILE.tokens, MODE)
+            target = out[0]
+            if len(out) > 2:
+                if inner:
+                    target = out[2]
             for panel in gl.static_range(len(total)):
-                _emit(total[panel], 128 * panel, (matrix, row, column), sides, bias, out, TILE, MODE)
+                _emit(total[panel], 128 * panel, (matrix, row, column), stored, bias, (target, out[1]), TILE, MODE)
     tma.store_wait(0)
 
 
@@ -145,9 +155,10 @@ def prefill_gemm(
     row_scales: gl.tensor, row_strides: gl.tuple, column_scales: gl.tensor, column_strides: gl.tuple,
     biases: gl.tensor, bias_strides: gl.tuple, out: gl.tensor, out_strides: gl.tuple,
     scratch: gl.tensor, rows: gl.tensor, columns: gl.tensor, K: gl.tensor, MODE: gl.constexpr,
-    second_panel: tma.tensor_descriptor, tiles: gl.tensor, split: gl.tensor, TILE: gl.constexpr,
+    second_panel: tma.tensor_descriptor, inner_out: tma.tensor_descriptor,
+    tiles: gl.tensor, split: gl.tensor, TILE: gl.constexpr,
 ) -> None:  # fmt: skip
-    """`out` is a TMA descriptor and its strides are None, unless TMA cannot address it."""
+    """If TMA can address `out`, it is a descriptor with no strides, and `inner_out` is one less the last tile."""
     STAGES: gl.constexpr = TILE.stages
     left = (left_tiles, left_tiles if offsets is None else offsets, left_lines)
     panels = (right_tiles,) if second_panel is None else (right_tiles, second_panel)
@@ -155,7 +166,7 @@ def prefill_gemm(
     bias = () if biases is None else (biases, bias_strides, columns if MODE.swapped else rows)
     work = (columns, rows, gl.cdiv(K, TILE.steps * STEP), split, tiles)
     if not MODE.swapped:
-        _, corner, begin, _ = locate(0, work, TILE.columns)
+        _, corner, begin, _ = locate(0, work, TILE.columns, MODE)
         prefetched = gl.where(corner[2] == 0, _PREFETCHED_STEPS, 0)
         prefetch_left(left_data, left, sides[0], corner, begin * TILE.steps, prefetched, TILE_ROWS, MODE)
 
@@ -164,7 +175,8 @@ def prefill_gemm(
     outs: gl.tuple = ()
     for _ in gl.static_range(2):
         if out_strides is None:
-            outs += ((out, (gl.allocate_shared_memory(out.dtype, [TILE.buffers] + out.block_shape, out.layout),)),)
+            staging = gl.allocate_shared_memory(out.dtype, [TILE.buffers] + out.block_shape, out.layout)
+            outs += ((out, (staging,)) + (() if inner_out is None else (inner_out,)),)
         else:
             outs += ((out, out_strides),)
     room = handoff.carve(scratch, 2 * gl.num_programs(0) * TILE_ROWS * TILE.columns)

@@ -36,12 +36,6 @@ def _release(ring: gl.tuple, at: gl.tuple, STEPS: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _release_previous(ring: gl.tuple, at: gl.tuple, wanted: gl.tensor) -> None:
-    """Worked out afresh: Triton 3.6 fails to carry a loop variable that only takes another's value."""
-    mbarrier.arrive(ring[4].index(gl.where(at[0] == 0, ring[0].shape[0], at[0]) - 1), pred=wanted)
-
-
-@gluon.jit
 def _settle(PENDING: gl.constexpr, panels: gl.tuple) -> gl.tuple:
     if len(panels) == 1:
         settled = (hopper.warpgroup_mma_wait(PENDING, panels),)
@@ -133,9 +127,14 @@ def in_turns(
                 if panel == 0:
                     lefts += (operand(ring[0], _fetch(ring, here, True, GROUP, MODE), GROUP, None, (), right, MODE),)
                 short = multiply(lefts[step], right, short, step > 0, MODE)
-            short = hopper.warpgroup_mma_wait(0, [short])
-            for step in gl.static_range(STEPS * panel):
-                _release(ring, at, step)
+            if TILE.eager and panel == 1:
+                for step in gl.static_range(STEPS):
+                    short = hopper.warpgroup_mma_wait(STEPS - 1 - step, [short])
+                    _release(ring, at, step)
+            else:
+                short = hopper.warpgroup_mma_wait(0, [short])
+                for step in gl.static_range(STEPS * panel):
+                    _release(ring, at, step)
             added += (accumulate(total[panel], short, (), (), MODE),)
         total, at = added, advance(at, STEPS, ring)
     return at, total
@@ -174,11 +173,11 @@ def stepwise(
                 columns = columns_at(run, step - first, panel)
                 if panel == 0:
                     rows = rows_at(run, step - first) if MODE.rows.place == "step" else ()
-                    _release_previous(ring, at, step > begin)
                 if panel == len(total) - 1:
                     held = _fetch(ring, advance(at, 1, ring), step + 1 < end, GROUP, MODE)
                 short = hopper.warpgroup_mma_wait(0, [started])
+                if panel == len(total) - 1:
+                    _release(ring, at, 0)
                 added += (accumulate(total[panel], short, rows, columns, MODE),)
             total, at = added, advance(at, 1, ring)
-    _release_previous(ring, at, True)
     return at, total

@@ -1,6 +1,7 @@
 """The Hopper back end: one record for each way of reading a weight. Importing it does not import Triton."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from narrowgemm.backend import Backend, GemmKernel, GemmProblem, Plan
 from narrowgemm_triton.toolchain import triton_rejects
@@ -89,4 +90,5 @@ BACKEND = Backend(
         HopperGemm("a16_w8", 16, (*_EXACT_IN_BF16, "float16"), (*FP8, "int8")),
     ),
     strips.LAYOUTS,
+    (Path(__file__).with_name("tuned.csv"),),
 )

@@ -7,6 +7,8 @@ block has at least one group of the split tiles.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from .ragged import pulled_back
+
 TILE_ROWS = gl.constexpr(128)
 _BAND_COLUMNS = gl.constexpr(2048)  # tiles cover this many columns before moving to other rows, to stay in the L2
 
@@ -26,7 +28,7 @@ def job_count(work: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def locate(job: gl.tensor, work: gl.tuple, COLUMNS: gl.constexpr) -> gl.tuple:
+def locate(job: gl.tensor, work: gl.tuple, COLUMNS: gl.constexpr, MODE: gl.constexpr) -> gl.tuple:
     """A job's tile, that tile's corner as (matrix, row, column), and the job's range of groups.
 
     Split tiles come last one first, so the early parts of a tile are ready when its final part ends.
@@ -42,7 +44,8 @@ def locate(job: gl.tensor, work: gl.tuple, COLUMNS: gl.constexpr) -> gl.tuple:
     matrix, in_matrix = tile // (across * down), tile % (across * down)
     band, in_band = in_matrix // (BAND * down) * BAND, in_matrix % (BAND * down)
     width = gl.minimum(across - band, BAND)
-    return tile, (matrix, in_band // width * TILE_ROWS, (band + in_band % width) * COLUMNS), begin, end
+    corner = (matrix, in_band // width * TILE_ROWS, (band + in_band % width) * COLUMNS)
+    return tile, pulled_back(corner, rows, columns, TILE_ROWS if MODE.swapped else COLUMNS, MODE), begin, end
 
 
 @gluon.jit

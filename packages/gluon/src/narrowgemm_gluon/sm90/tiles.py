@@ -1,5 +1,6 @@
 """The finite list of tiles that each mode ships, with depths that follow from shared memory."""
 
+from dataclasses import replace
 from functools import cache
 
 from .configs import DecodeTile, PrefillTile
@@ -56,11 +57,13 @@ def prefill_tiles(mode: Mode) -> tuple[PrefillTile, ...]:
         if columns.uniform or columns.place != "step":
             tiles.append(_prefill_tile(mode, 256, "stepwise", 1, swapped))
     elif mode.summing == "short":
-        middle = ("promoted", 4) if mode.packed else ("turns", 2, True)
-        shapes = [(128, "promoted", 4), (160, "promoted", 4), (192, *middle), (256, "turns", 2), (256, "direct", 4)]
-        tiles = [_prefill_tile(mode, *shape) for shape in shapes]
+        tiles = [_prefill_tile(mode, columns, "promoted", 4) for columns in (128, 160, 192)[: 2 + mode.packed]]
+        tiles += [] if mode.packed else [_prefill_tile(mode, 192, "turns", 2, swapped=True)]
+        tiles += [] if mode.packed else [_prefill_tile(mode, 256, "stepwise", 1)]
+        tiles += [_prefill_tile(mode, 256, "turns", 2), _prefill_tile(mode, 256, "direct", 4)]
     elif mode.right_bytes == 1:
         tiles = [_prefill_tile(mode, columns, "direct", 4, columns == 192) for columns in (128, 160, 192, 256)]
     else:
         tiles = [_prefill_tile(mode, columns, "direct", 2) for columns in (128, 256)]
+    tiles += [replace(tile, eager=True) for tile in tiles if tile.loop == "turns"]
     return tuple(tile for tile in tiles if tile.stages >= 3)

@@ -2,9 +2,9 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from narrowgemm_triton.elements import decode
-from narrowgemm_triton.overlap import follow_predecessor
 from narrowgemm_triton.tiles import load_codes, load_scales, locate
 
 
@@ -15,7 +15,9 @@ def widen_activations(
     CODING: tl.constexpr, CONVERT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Into dense rows of `pitch` elements. MX scales are folded in, which bf16 holds exactly."""
-    follow_predecessor(OVERLAP)
+    if OVERLAP:  # the GEMM that follows waits for this kernel, so it may start even before this one's predecessor ends
+        gdc_launch_dependents()
+        gdc_wait()
     matrix, rows, real, first = locate(M, K, ROWS, COLUMNS)
     values = load_codes(data, strides, (matrix, rows, real), first, K, CODING, COLUMNS)
     if CONVERT:

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 import torch
 
 from .choice import Choice
+from .memory import empty
 from .settings import Settings, architecture, emulator
 
 _journals: ContextVar[tuple[list[Choice], ...]] = ContextVar("narrowgemm_journals", default=())
@@ -37,11 +38,11 @@ def run(choice: Choice, inputs: dict[str, torch.Tensor], outputs: dict[str, torc
     tensors, written = inputs | outputs, next(iter(outputs.values()))
     for name, size in choice.plan.scratch.items():
         if name not in tensors:
-            tensors[name] = written.new_empty(size, dtype=torch.uint8)
+            tensors[name] = empty(written, (size,), torch.uint8)
     if settings.emulated:
         with emulator().read_only(*inputs.values()):
             _launch(choice, tensors)
-    elif written.is_cuda and written.get_device() != torch.cuda.current_device():
+    elif written.is_cuda and written.get_device() != torch._C._cuda_getDevice():
         with torch.cuda.device(written.device):
             _launch(choice, tensors)
     else:
