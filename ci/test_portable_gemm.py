@@ -7,7 +7,7 @@ import torch
 
 import narrowgemm as ng
 from harness import MACHINES, checked_gemm, exact_operand, gemm_problem, guarded_operand, on, random_operand
-from narrowgemm.backend import kernels, pin
+from narrowgemm.backend import journal, kernels, pin
 from narrowgemm_formats import FORMATS
 
 KERNEL = "triton.gemm"
@@ -39,6 +39,14 @@ def test_pair_is_within_its_bound_and_exact_on_small_integers(machine, a_kind, w
     values = ng.dequantize(a) if isinstance(a, ng.QTensor) else a.float()
     y = checked_gemm(KERNEL, a, w, out_dtype=torch.float32)
     assert torch.equal(y.double(), values.double() @ ng.dequantize(w).double().T)
+
+
+@on("gfx950", "gfx1250")
+def test_a_kernel_that_spills_scalar_registers_has_no_buffer_descriptors(machine):
+    a, w = operands(machine, "fp8_block128", "int8_row")
+    with journal() as ran:
+        checked_gemm(KERNEL, a, w, out_dtype=torch.float32)
+    assert "buffer_load" not in ran[0].plan.launches[0].compile(machine.target).asm["amdgcn"]
 
 
 @MACHINES

@@ -27,6 +27,7 @@ class Row(NamedTuple):
 
 A8W4 = Row("fp8_row", "mxfp4", (Humming,), 1.3, 1.1)
 FP8_ROW = Row("fp8_row", "fp8_row", (ScaledMm,), 1.4, 1.0)
+FP8_TENSOR = Row("fp8_tensor", "fp8_tensor", (ScaledMm,), 1.0, 0.95)
 FP8_BLOCK = Row("fp8_group128", "fp8_block128", (ScaledMm,), 1.2, 1.05)
 FP8_INT4 = Row("fp8_row", "int4_group128", (Humming,), 1.1, 0.95)
 BF16_MXFP4 = Row(torch.bfloat16, "mxfp4", (Humming,), 1.1, 0.95)
@@ -35,7 +36,7 @@ MXFP8_MXFP4 = Row("mxfp8", "mxfp4", (Bf16,), 1.9, 0.9, least=0.6)
 ROWS = [
     A8W4,
     FP8_ROW,
-    Row("fp8_tensor", "fp8_tensor", (ScaledMm,), 1.0, 0.95),
+    FP8_TENSOR,
     FP8_BLOCK,
     Row("int8_row", "int8_row", (IntMm, Humming), 1.05, 1.4),
     FP8_INT4,

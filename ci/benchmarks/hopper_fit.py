@@ -4,6 +4,7 @@ import argparse
 import csv
 import json
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from pathlib import Path
 
@@ -73,10 +74,13 @@ def fit_family(pair, records):
 
 
 def fit(path):
-    records, fitted = [json.loads(line) for line in path.read_text().splitlines()], {}
-    for family, pair in PAIRS.items():
-        own = [record for record in records if (record["activations"], record["weights"]) == _formats(pair)]
-        fitted[family], regrets = fit_family(pair, own)
+    records, fitted = defaultdict(list), {}
+    for record in map(json.loads, path.read_text().splitlines()):
+        records[record["activations"], record["weights"]].append(record)
+    with ProcessPoolExecutor() as pool:
+        fits = pool.map(fit_family, PAIRS.values(), [records[_formats(pair)] for pair in PAIRS.values()])
+    for family, (rates, regrets) in zip(PAIRS, fits, strict=True):
+        fitted[family] = rates
         print(f"{family}: the choice takes {np.mean(regrets):.3f} of the best time, and {max(regrets):.2f} at worst")
     Path(cost.__file__).with_name("rates.json").write_text(json.dumps(fitted, indent=1) + "\n")
 

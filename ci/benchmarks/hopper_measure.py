@@ -127,7 +127,11 @@ def boundaries(row, shape, most=2049):
         a = ours.activations(m)
         choice = ours.choice(a)
         configs = choice.kernel.configs(choice.problem)[:6]
-        times = _timed({config: ours.calls(a, choice, config)[:12] for config in configs}, m, *shape, rounds=1)
+        rivals = {config: ours.calls(a, choice, config)[:12] for config in configs}
+        times = _timed(rivals, m, *shape, rounds=1)
+        if times[choice.config] > 1.1 * min(times.values()):
+            finalists = (choice.config, min(times, key=times.get))
+            times = _timed({config: rivals[config] for config in finalists}, m, *shape)
         yield {"mode": str(row), "m": m, "regret": times[choice.config] / min(times.values())}
 
 

@@ -167,7 +167,7 @@ def report(records, source):
         f"(N, K) = {str(cases.UNSEEN_SHAPES)[1:-1]} at M = {cases.UNSEEN_TOKENS}, against 0.9 of each target.",
         _summary(gemms, cases.UNSEEN_SHAPES, 0.9),
         f"On {cases.UNSEEN_SHAPES[0]}, the heuristic's time over the best of its first six configs, on both sides of "
-        "every M up to 2049 at which its tile changes. Each is timed once.",
+        "every M up to 2049 at which its tile changes. Each is timed once, and a gap of over 10% is timed again.",
         _boundaries(kinds["boundaries"]),
         "## Modes with no peer",
         "Microseconds at N = K = 4096, and those of the nearest mode that has a peer.",

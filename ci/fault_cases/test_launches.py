@@ -92,7 +92,7 @@ def compiled_programs(machine, monkeypatch):
         import triton
 
         seen = []
-        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: seen.append(details["repr"]))
+        monkeypatch.setattr(triton.knobs.compilation, "listener", lambda src, **_: seen.append(src.name))
         yield lambda: len(seen)
     else:
         from narrowgemm_emulator import emulate

@@ -26,7 +26,7 @@ class QuantizeCall:
         self.x = self.arena.add(getattr(torch, case.x.kind), shape, case.x.data)
         scale = (STORAGE[self.format.scale], self.format.scale_shape(shape), case.static)
         self.scale = case.static and self.arena.add(*scale)
-        largest = allocate(torch.empty([max(size, 1) for size in shape], device="meta"), self.format, "plain")
+        largest = allocate(torch.empty([max(size, 2) for size in shape], device="meta"), self.format, "plain")
         tiled = allocate(torch.empty(shape, device="meta"), self.format, case.layout)
         self.result_bytes = 2 * room_for(max(largest.nbytes, tiled.nbytes))
 

@@ -125,7 +125,7 @@ def installed(monkeypatch, table, shipped=()):
     for name, stand_in in {
         "CUDAGraph": partial(_Graph, card),
         "Event": partial(_Event, card),
-        "Stream": lambda: card,
+        "mem_get_info": lambda: (1, 1),
         "stream": contextlib.nullcontext,
         "synchronize": card.synchronize,
         "current_device": lambda: 0,
@@ -137,6 +137,7 @@ def installed(monkeypatch, table, shipped=()):
     matmul = torch.matmul
     monkeypatch.setattr(torch, "matmul", lambda a, b: card.spend(card.matmul) or matmul(a, b))
     monkeypatch.setattr(machine, "_gpu", lambda: cpu)
+    monkeypatch.setattr(_timing, "_side_stream", lambda device: card)
     monkeypatch.setattr(_timing, "_ballast", lambda device: torch.zeros(1))
     monkeypatch.setattr(_timing, "_ROTATED_BYTES", 1)
     monkeypatch.setattr(registry, "_backends", lambda: backends)

@@ -83,7 +83,7 @@ def gemm(
     """
     options = Options(activation, out_dtype, fast_accum, batch_invariant)
     check_types(a, w, bias, out, options)
-    if not (_ops.is_traced(a.data if isinstance(a, QTensor) else a) or _ops.is_traced(w.data)):
+    if not _ops.is_traced(a.data if isinstance(a, QTensor) else a, w.data):
         return multiply(a, w, bias, out, options)
     flat = (*_ops.flattened(a), *_ops.flattened(w), None if bias is None else bias.detach(), *options)
     if out is None:

@@ -14,7 +14,7 @@ from ._memo import Memo, in_place, signature
 from ._overlap import check_apart, check_distinct_elements
 from ._qtensor import QTensor, in_layout
 from .backend.choice import Choice, choose
-from .backend.memory import empty
+from .backend.memory import dense_strides, empty
 from .backend.problems import GemmProblem, View
 from .backend.running import check_runnable, run
 from .backend.settings import Settings, current_settings
@@ -30,6 +30,7 @@ _TORCH_ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
 class _Known(NamedTuple):
     choice: Choice
     shape: tuple[int, ...]
+    strides: tuple[int, ...]
     dtype: torch.dtype
 
 
@@ -95,20 +96,24 @@ def multiply(
     settings, inputs = current_settings(), _named(a, w, bias)
     key = (signature(a), signature(w), signature(bias), signature(out), options, settings)
     known = _known.get(key)
-    choice, shape, dtype = known or (None, *check_call(a, w, bias, out, options))
+    if known:
+        choice, shape, strides, dtype = known
+    else:
+        shape, dtype = check_call(a, w, bias, out, options)
+        strides = dense_strides(shape)
     if out is None:
-        out = empty(w.data, shape, dtype)
+        out = empty(w.data, shape, strides, dtype)
     elif out.numel():
         check_distinct_elements(out)
         check_apart(out, inputs)
-    if choice:
+    if known:
         run(choice, inputs, {"out": out}, settings)
     elif w.shape[-1] == 0 or out.numel() == 0:
         _fill_empty_sum(out, bias, options.activation)
     else:
-        choice = _first_call(a, w, bias, out, options, settings)
-        if choice is not None:
-            _known.remember(key, _Known(choice, shape, dtype))
+        repeatable = _first_call(a, w, bias, out, options, settings)
+        if repeatable is not None:
+            _known.remember(key, _Known(repeatable, shape, strides, dtype))
     return out
 
 

@@ -22,9 +22,12 @@ from ._quantize import allocate, encode
 _REAL = (Tensor, torch.nn.Parameter)
 
 
-def is_traced(tensor: Tensor) -> bool:
-    """Whether the tensor may stand for a real one, as under torch.compile or export."""
-    return is_compiling() or type(tensor) not in _REAL or tensor.is_meta
+def is_traced(*tensors: Tensor) -> bool:
+    """Whether a tensor may stand for a real one, as under torch.compile or export."""
+    for tensor in tensors:
+        if type(tensor) not in _REAL or tensor.is_meta:
+            return True
+    return is_compiling()
 
 
 def flattened(value: QTensor | Tensor) -> tuple[Tensor, Tensor | None, str | None, str, Sequence[int]]:

@@ -21,8 +21,21 @@ def cold_copies(nbytes: int, most: int = 256) -> int:
     return max(2, min(most, -(-_ROTATED_BYTES // nbytes)))
 
 
-def _captured(calls: Sequence[Call], stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _make_room() -> None:
+    """torch keeps a dead graph's memory, and cannot give it up during the capture that runs short."""
+    free, total = torch.cuda.mem_get_info()
+    if free < 0.6 * total:
+        torch.cuda.empty_cache()
+
+
+def _captured(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    torch.cuda.synchronize()
+    graph, stream = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
     with torch.cuda.stream(stream):
         calls[0]()
         graph.capture_begin()
@@ -41,9 +54,8 @@ def race(rivals: Mapping[Name, Sequence[Call]], *, rounds: int = 7, rest: float 
 
     A kernel inherits the clock that its predecessor's heat left, hence the shuffle and `rest` seconds.
     """
-    torch.cuda.synchronize()
-    stream = torch.cuda.Stream()
-    graphs = {name: _captured(calls, stream) for name, calls in rivals.items()}
+    _make_room()
+    graphs = {name: _captured(calls) for name, calls in rivals.items()}
     samples: dict[Name, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name in random.sample(list(rivals), len(rivals)):
@@ -72,12 +84,11 @@ class Sprint(Generic[Name]):
     """
 
     def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
+        _make_room()
         self._rivals: dict[Name, tuple[Sequence[Call], torch.cuda.CUDAGraph]] = {}
 
     def enter(self, name: Name, calls: Sequence[Call]) -> None:
-        torch.cuda.synchronize()
-        self._rivals[name] = (calls, _captured(calls[1:], self._stream))
+        self._rivals[name] = (calls, _captured(calls[1:]))
 
     def lap(self, names: Iterable[Name], rest: float = 0.0) -> dict[Name, float]:
         """Microseconds per call of each, in shuffled order, after `rest` seconds in which the card cools."""

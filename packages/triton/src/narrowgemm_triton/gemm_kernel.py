@@ -21,6 +21,12 @@ def _power_of_two(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _lines(matrix: tl.tensor, rows: tl.tensor, count: tl.tensor) -> tl.tuple:
+    """Rows past the end repeat the last one, since a mask for each takes more scalar registers than AMD has."""
+    return matrix, tl.minimum(rows, count - 1), tl.full(rows.shape, True, tl.int1)
+
+
+@triton.jit
 def _remainder(
     operand: tl.tuple, lines: tl.tuple, k: tl.tensor, K: tl.tensor, CODING: tl.constexpr, DOT: tl.constexpr
 ) -> tl.tensor:
@@ -75,8 +81,8 @@ def general_gemm(
     band_height = tl.minimum(down - band_top, _BAND)
     m = (band_top + in_band % band_height).to(tl.int64) * BM + tl.arange(0, BM)
     n = (in_band // band_height).to(tl.int64) * BN + tl.arange(0, BN)
-    a, a_lines = (a_data, a_strides, a_scale, a_scale_strides), (matrix, m, m < M)
-    w, w_lines = (w_data, w_strides, w_scale, w_scale_strides), (matrix, n, n < N)
+    a, a_lines = (a_data, a_strides, a_scale, a_scale_strides), _lines(matrix, m, M)
+    w, w_lines = (w_data, w_strides, w_scale, w_scale_strides), _lines(matrix, n, N)
 
     total = tl.zeros((BM, BN), tl.int32 if tl.int8 == DOT else tl.float32)
     for k in range(0, K, BK):

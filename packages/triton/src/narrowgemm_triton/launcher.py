@@ -1,5 +1,6 @@
 """A Triton or Gluon launch as data: it can be run on named tensors, or compiled with no GPU."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -37,7 +38,8 @@ class Launch:
             relaunch(tensors)
             return
         bound = self._bound(tensors)
-        compiled = self.function[self.grid](*bound, **self.options)
+        with self._safe_addressing(bound):
+            compiled = self.function[self.grid](*bound, **self.options)
         if device >= 0:
             self._handles[device] = relauncher(compiled, (*self.grid, 1, 1)[:3], self.arguments, bound, device)
 
@@ -45,8 +47,26 @@ class Launch:
         """Triton's `CompiledKernel` for a target that need not be here, with every pointer aligned."""
         pointers = [arg.pointer if isinstance(arg, Descriptor) else arg for arg in self.arguments]
         stand_ins = {arg.name: torch.empty(16, dtype=torch.uint8) for arg in pointers if isinstance(arg, Pointer)}
-        with _absent_card(target):
-            return self.function.warmup(*self._bound(stand_ins), grid=self.grid, **self.options)
+        bound = self._bound(stand_ins)
+        with _absent_card(target), self._safe_addressing(bound):
+            return self._compiled(bound)
+
+    def _compiled(self, bound: list[Any]) -> Any:
+        return self.function.warmup(*bound, grid=self.grid, **self.options)
+
+    @contextmanager
+    def _safe_addressing(self, bound: list[Any]) -> Iterator[None]:
+        """Plain pointers in place of buffer descriptors, for an AMD kernel that spills scalar registers.
+
+        Triton 3.9.0 can spill two live descriptors to one place, and then loads from the wrong tensor.
+        """
+        automatic = triton.runtime.driver.active.get_current_target().backend == "hip" and not self.function.is_gluon()
+        if not automatic or re.search(r"sgpr_spill_count:\s+0\b", self._compiled(bound).asm.get("amdgcn", "")):
+            yield
+            return
+        with triton.knobs.amd.scope():
+            triton.knobs.amd.use_buffer_ops = False
+            yield
 
     def _bound(self, tensors: Tensors) -> list[Any]:
         return [arg.bind(tensors) if isinstance(arg, Pointer | Descriptor) else arg for arg in self.arguments]

@@ -63,7 +63,6 @@ class PrefillTile:
     buffers: int
     staged: int = 64
     swapped: bool = False
-    eager: bool = False
 
     def panels(self, mode: Mode) -> tuple[int, ...]:
         """The widths of its wgmmas. Triton has no int8 one of 256."""
@@ -91,7 +90,7 @@ class Prefill:
     overlap: bool = True
 
     def __str__(self) -> str:
-        tile = f"{self.tile.columns} {self.tile.loop}" + " eager" * self.tile.eager
+        tile = f"{self.tile.columns} {self.tile.loop}"
         return f"prefill {tile} blocks={self.blocks} split={self.split}" + " serial" * (not self.overlap)
 
 

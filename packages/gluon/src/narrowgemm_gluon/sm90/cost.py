@@ -26,7 +26,7 @@ _MOST_RESIDENT = 4  # blocks of one warpgroup that a processor's registers hold
 
 def family(mode: Mode) -> str:
     if mode.right_bytes == 2:
-        return "packed16" if mode.packed and mode.summing != "stepwise" else "scaled16"
+        return "scaled16" if mode.summing == "stepwise" else "direct16"
     return ("packed8" if mode.packed else "plain8") + {"stepwise": "_scaled", "direct": "_integer", "short": ""}[
         mode.summing
     ]
@@ -65,10 +65,9 @@ def _decode(problem: GemmProblem, mode: Mode, config: Decode, rates: Rates) -> f
     filling = _absent_rows(problem, mode, config) * rates["absent"]
     memory = _memory_time(problem, mode) * rates["memory"]
     loop = _overlapped(_overlapped(steps * waves * alone, steps * crowded + filling), memory)
+    store = each * columns * rates["store_swapped" if tile.swapped else "store"]
     handoff = rates["handoff"] + columns * (rates["handoff_column"] * each + rates["handoff_part"] * config.splits)
-    return (
-        rates["start"] + waves * rates["wave"] + each * columns * rates["store"] + loop + handoff * (config.splits > 1)
-    )
+    return rates["start"] + waves * rates["wave"] + store + loop + handoff * (config.splits > 1)
 
 
 def _prefill(problem: GemmProblem, mode: Mode, config: Prefill, rates: Rates) -> float:
@@ -76,14 +75,17 @@ def _prefill(problem: GemmProblem, mode: Mode, config: Prefill, rates: Rates) ->
     whole = ceil_div(tile.count(problem) - config.split, config.blocks)
     shared = ceil_div(config.split * tile.groups(problem), config.blocks)
     # Blocks that are at different K no longer share their reads of the L2, and a busier card clocks lower.
-    apart = 1 + rates[f"apart{tile.columns}"] * (config.blocks % max(config.split, 1) != 0)
+    uneven = config.blocks % max(config.split, 1) != 0
+    apart = 1 + rates[f"apart{tile.columns}"] * uneven
+    drifting = rates["drift"] * min(whole, 1) * (0 < config.split < config.blocks)
     busy = 1 + rates["busy"] * min(1, tile.count(problem) / max(whole, 1) / problem.processors + (config.split > 0))
     step = rates[f"{tile.loop}{tile.columns}"] * busy
     loading = _memory_time(problem, mode) + _absent_rows(problem, mode, config) * rates["vacant"]
-    loop = _overlapped((whole * tile.groups(problem) + shared * apart) * tile.steps * step, loading)
+    loop = _overlapped(((whole + drifting) * tile.groups(problem) + shared * apart) * tile.steps * step, loading)
     stores = (whole + ceil_div(config.split, config.blocks)) * rates[f"epilogue{tile.columns}"]
     parts = ceil_div(config.blocks, config.split) if config.split else 0
-    return rates["launch"] + loop + stores + (parts > 0) * tile.columns * (rates["join"] + rates["join_part"] * parts)
+    join = rates["join"] + rates["join_part"] * parts + rates["join_uneven"] * uneven
+    return rates["launch"] + loop + stores + (parts > 0) * tile.columns * join
 
 
 def microseconds(problem: GemmProblem, mode: Mode, config: Config, rates: Rates) -> float:

@@ -71,8 +71,8 @@ class Mode:
         panel = min(columns, STEP)
         uniform = mode.columns.place == "step" and columns % panel == 0 and mode.columns.block % panel == 0
         holds_left = mode.right == "int8" and columns > panel
-        # Tokens that share a scale must stay in line with its block, and 192 packed columns have no register to spare.
-        pulls_back = swapped or not (uniform or (mode.packed and columns == 192))
+        # Tokens that share a scale must stay in line with its block, and two sums of 192 leave no register to spare.
+        pulls_back = swapped or not (uniform or (mode.packed and mode.summing == "short" and columns == 192))
         scaling = replace(mode.columns, uniform=uniform)
         return replace(mode, columns=scaling, holds_left=holds_left, pulls_back=pulls_back)
 

@@ -127,13 +127,11 @@ def in_turns(
                 if panel == 0:
                     lefts += (operand(ring[0], _fetch(ring, here, True, GROUP, MODE), GROUP, None, (), right, MODE),)
                 short = multiply(lefts[step], right, short, step > 0, MODE)
-            if TILE.eager and panel == 1:
+            if panel == 0:
+                short = hopper.warpgroup_mma_wait(0, [short])
+            else:
                 for step in gl.static_range(STEPS):
                     short = hopper.warpgroup_mma_wait(STEPS - 1 - step, [short])
-                    _release(ring, at, step)
-            else:
-                short = hopper.warpgroup_mma_wait(0, [short])
-                for step in gl.static_range(STEPS * panel):
                     _release(ring, at, step)
             added += (accumulate(total[panel], short, (), (), MODE),)
         total, at = added, advance(at, STEPS, ring)
@@ -168,16 +166,22 @@ def stepwise(
             left = operand(ring[0], words, GROUP, None, rows, ring[2][0].index(at[0]), MODE)
             added: gl.tuple = ()
             for panel in gl.static_range(len(total)):
-                # Seeming to read the last sum keeps ptxas from starting this one in registers that it must spill.
-                started = multiply(left, ring[2][panel].index(at[0]), short, never, MODE)
+                right = ring[2][panel].index(at[0])
+                if right.shape[0] == short.shape[1]:
+                    # Seeming to read the last sum keeps ptxas from starting this one in registers that it must spill.
+                    started = multiply(left, right, short, never, MODE)
+                else:
+                    started = multiply(left, right, gl.zeros_like(total[panel]), False, MODE)
                 columns = columns_at(run, step - first, panel)
                 if panel == 0:
                     rows = rows_at(run, step - first) if MODE.rows.place == "step" else ()
                 if panel == len(total) - 1:
                     held = _fetch(ring, advance(at, 1, ring), step + 1 < end, GROUP, MODE)
-                short = hopper.warpgroup_mma_wait(0, [started])
+                summed = hopper.warpgroup_mma_wait(0, [started])
+                if right.shape[0] == short.shape[1]:
+                    short = summed
                 if panel == len(total) - 1:
                     _release(ring, at, 0)
-                added += (accumulate(total[panel], short, rows, columns, MODE),)
+                added += (accumulate(total[panel], summed, rows, columns, MODE),)
             total, at = added, advance(at, 1, ring)
     return at, total

@@ -1,6 +1,5 @@
 """The finite list of tiles that each mode ships, with depths that follow from shared memory."""
 
-from dataclasses import replace
 from functools import cache
 
 from .configs import DecodeTile, PrefillTile
@@ -8,6 +7,7 @@ from .modes import Mode
 from .strips import STEP, STRIP
 
 SHARED_BYTES = 227 * 1024 - 640  # what one block may have, less its barriers
+_WIDTHS = (128, 160, 192, 256)
 
 
 def stage_bytes(mode: Mode, rows: int, columns: int) -> int:
@@ -52,18 +52,16 @@ def decode_tiles(mode: Mode) -> tuple[DecodeTile, ...]:
 def prefill_tiles(mode: Mode) -> tuple[PrefillTile, ...]:
     if mode.summing == "stepwise":
         swapped = _swaps(mode)
-        tiles = [_prefill_tile(mode, 128, "stepwise", 1, swapped)]
-        columns = mode.for_tile(256, swapped).columns
-        if columns.uniform or columns.place != "step":
-            tiles.append(_prefill_tile(mode, 256, "stepwise", 1, swapped))
+        scaling = mode.for_tile(256, swapped).columns
+        widths = _WIDTHS if scaling.place != "step" else (128, 256) if scaling.uniform else (128,)
+        tiles = [_prefill_tile(mode, columns, "stepwise", 1, swapped) for columns in widths]
     elif mode.summing == "short":
         tiles = [_prefill_tile(mode, columns, "promoted", 4) for columns in (128, 160, 192)[: 2 + mode.packed]]
         tiles += [] if mode.packed else [_prefill_tile(mode, 192, "turns", 2, swapped=True)]
         tiles += [] if mode.packed else [_prefill_tile(mode, 256, "stepwise", 1)]
         tiles += [_prefill_tile(mode, 256, "turns", 2), _prefill_tile(mode, 256, "direct", 4)]
     elif mode.right_bytes == 1:
-        tiles = [_prefill_tile(mode, columns, "direct", 4, columns == 192) for columns in (128, 160, 192, 256)]
+        tiles = [_prefill_tile(mode, columns, "direct", 4, columns == 192) for columns in _WIDTHS]
     else:
-        tiles = [_prefill_tile(mode, columns, "direct", 2) for columns in (128, 256)]
-    tiles += [replace(tile, eager=True) for tile in tiles if tile.loop == "turns"]
+        tiles = [_prefill_tile(mode, columns, "direct", 2) for columns in _WIDTHS]
     return tuple(tile for tile in tiles if tile.stages >= 3)

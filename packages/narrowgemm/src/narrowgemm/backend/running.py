@@ -38,7 +38,7 @@ def run(choice: Choice, inputs: dict[str, torch.Tensor], outputs: dict[str, torc
     tensors, written = inputs | outputs, next(iter(outputs.values()))
     for name, size in choice.plan.scratch.items():
         if name not in tensors:
-            tensors[name] = empty(written, (size,), torch.uint8)
+            tensors[name] = empty(written, (size,), (1,), torch.uint8)
     if settings.emulated:
         with emulator().read_only(*inputs.values()):
             _launch(choice, tensors)
