@@ -1,9 +1,11 @@
 """Device time of rival calls: in graphs, on cold weights, interleaved in shuffled order."""
 
+import gc
 import random
 import statistics
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cache
 from typing import Generic, TypeVar
 
@@ -36,14 +38,15 @@ def _make_room() -> None:
 def _captured(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     torch.cuda.synchronize()
     graph, stream = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(stream), ExitStack() as stack:
         calls[0]()
+        if gc.isenabled():  # collecting an earlier graph would spoil this capture
+            gc.disable()
+            stack.callback(gc.enable)
         graph.capture_begin()
-        try:
-            for call in calls:
-                call()
-        finally:
-            graph.capture_end()
+        stack.callback(graph.capture_end)
+        for call in calls:
+            call()
     stream.synchronize()
     graph.replay()
     return graph
