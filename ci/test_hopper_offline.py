@@ -64,11 +64,12 @@ def machine_code(launch, tmp_path):
 
 
 def tile_cases():
-    """CI compiles every tile of the headline mode and the last of each pipeline elsewhere."""
+    """CI compiles the last tile of each pipeline for each main pair, and of decode for every third other pair."""
     for pair in MAIN_PAIRS + OTHER_PAIRS:
         for tiles in (decode_tiles(pair.mode), prefill_tiles(pair.mode)):
             for index, tile in enumerate(tiles):
-                sampled = pair is A8W4 or (tile is tiles[-1] and (pair in MAIN_PAIRS or isinstance(tile, DecodeTile)))
+                pairs = MAIN_PAIRS + OTHER_PAIRS[::3] * isinstance(tile, DecodeTile)
+                sampled = tile is tiles[-1] and pair in pairs
                 marks = () if sampled else pytest.mark.exhaustive
                 yield pytest.param(pair, tile, id=f"{pair}-{type(tile).__name__}{index}", marks=marks)
 

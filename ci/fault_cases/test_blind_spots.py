@@ -43,11 +43,12 @@ def test_a_cold_timing_implies_no_more_than_the_memorys_bandwidth(machine):
     assert w.nbytes / seconds <= 2 * 1e3 * card.memory_clock_rate * card.memory_bus_width / 8
 
 
-@pytest.mark.parametrize("target", ["sm90", "gfx950", "gfx1250"])
-def test_an_untuned_shape_gets_a_config_that_follows_m(target):
+@pytest.mark.parametrize(("target", "k"), [("sm90", 4608), ("gfx950", 1152), ("gfx1250", 1152)])
+def test_an_untuned_shape_gets_a_config_that_follows_m(target, k):
+    """On an H100 the wide tile is slower than the narrow one at K = 768, and gains only 4% at 1536."""
     with ng.use(target):
-        w = ng.prepare(ones("fp8_block128", 2944, 1152, "cpu"), activations="fp8_group128")
-        configs = [ng.explain(ones("fp8_group128", m, 1152, "cpu"), w).config for m in (512, 16384)]
+        w = ng.prepare(ones("fp8_block128", 2944, k, "cpu"), activations="fp8_group128")
+        configs = [ng.explain(ones("fp8_group128", m, k, "cpu"), w).config for m in (512, 16384)]
     small, large = (getattr(config, "tile", config) for config in configs)
     assert small != large
 
