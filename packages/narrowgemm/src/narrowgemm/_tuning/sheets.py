@@ -14,6 +14,7 @@ _SEPARATORS = ",;\t|"
 _LARGEST_BYTES = 50_000_000
 _LARGEST_NUMBER = 2**31 - 1
 _MOST_NAMED = 10
+_TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
 _USUAL_GROUPING = {",": ",", ";": "."}  # spreadsheets separate by semicolons where the comma is the decimal mark
 
 
@@ -49,6 +50,8 @@ def _whole_readings(text: str) -> dict[str, int]:
         grouped = rf"[1-9]\d{{0,2}}(?:[{grouping}'\u2019\s]\d{{3}}){{1,5}}"
         if found := re.fullmatch(rf"['+]?(\d{{1,18}}|{grouped})(?:[{mark}]0*)?", text):
             readings[mark] = int(re.sub(r"\D", "", found[1]))
+    if (found := re.fullmatch(r"(\d)[.,](\d+)E\+(\d\d?)", text, re.IGNORECASE)) and len(found[2]) == int(found[3]):
+        readings["E"] = int(found[1] + found[2])  # with fewer digits, a spreadsheet may have rounded it
     return readings
 
 
@@ -87,7 +90,7 @@ def _check_cells(cells: list[str], names: list[str], separator: str) -> None:
 def read_sheet(path: Path, required: Collection[str], parse: Callable[[Line], Value]) -> tuple[list[Value], list[str]]:
     """What `parse` makes of each row, and a complaint for each row that it refuses.
 
-    Titles, empty rows, rows that start with # and repeats of the header are passed over.
+    Titles, empty rows, rows that start with #, rows of totals and repeats of the header are passed over.
     """
     try:
         if path.stat().st_size > _LARGEST_BYTES:
@@ -97,7 +100,7 @@ def read_sheet(path: Path, required: Collection[str], parse: Callable[[Line], Va
         raise ValueError(f"{path}: {error}") from None
     values, complaints = [], []
     for number, cells in records:
-        if not any(cells) or cells[0].startswith("#") or _names(cells) == names:
+        if not any(cells) or cells[0].startswith("#") or _names(cells) == names or any(map(_TOTAL.fullmatch, cells)):
             continue
         try:
             _check_cells(cells, names, separator)
