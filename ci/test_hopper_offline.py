@@ -53,7 +53,7 @@ def test_decode_scratch_is_a_few_megabytes(pair):
     ):
         problem = pair.problem(m, n, k)
         scratch = pair.kernel.plan(problem, pair.kernel.configs(problem)[0]).scratch
-        assert scratch.get("handoff", 0) < 5e6
+        assert sum(scratch.values()) < 5e6 + 2 * m * k * (pair.a == "mxfp8")
 
 
 def machine_code(launch, tmp_path):

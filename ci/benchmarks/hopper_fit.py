@@ -17,19 +17,24 @@ from narrowgemm_gluon.sm90.heuristic import legal
 from .hopper_cases import ROWS, SHAPES, tokens_for
 
 PAIRS = {cost.family(pair.mode): pair for pair in reversed(MAIN_PAIRS)}
-_FITTED_SHAPES = [(1024, 4096), (6144, 768), *SHAPES[::-1]]
-_FITTED_TOKENS = (24, 40, 80, 128, 176, 320, 600, 1500)
+_FITTED_SHAPES = [(1024, 4096), (6144, 768), (3584, 18944), (5120, 5120), (7168, 2048), (8192, 3584), *SHAPES[::-1]]
+_FITTED_TOKENS = (4, 8, 12, 17, 24, 33, 40, 56, 65, 80, 96, 128, 140, 176, 220, 280, 320, 420, 600, 900, 1500, 2500)
 
 
 def _formats(pair):
     return str(pair.a).removeprefix("torch."), pair.w
 
 
+def _is_fitted(shape, m):
+    """The shipped shapes have cases already, so they take every other M."""
+    return shape not in SHAPES or (SHAPES.index(shape) + _FITTED_TOKENS.index(m)) % 2 == 0
+
+
 def write_cases(folder):
     """The shapes of the shipped table, and further ones that only the model learns from."""
     shipped = [(*row.formats, m, *shape, "") for shape, row in product(SHAPES, ROWS) for m in tokens_for(shape)]
     further = product(_FITTED_SHAPES, PAIRS.values(), _FITTED_TOKENS)
-    fitted = [(*_formats(pair), m, *shape, "fast_accum") for shape, pair, m in further]
+    fitted = [(*_formats(pair), m, *shape, "fast_accum") for shape, pair, m in further if _is_fitted(shape, m)]
     for name, rows in (("shipped", shipped), ("fitted", fitted)):
         with (folder / f"{name}.csv").open("w", newline="") as file:
             csv.writer(file).writerows([("activations", "weights", "m", "n", "k", "options"), *rows])

@@ -13,10 +13,10 @@ _PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinter
 
 @gluon.jit
 def reinterpret(
-    buffer: gl.shared_memory_descriptor, SHAPE: gl.constexpr, LAYOUT: gl.constexpr
+    buffer: gl.shared_memory_descriptor, TYPE: gl.constexpr, SHAPE: gl.constexpr, LAYOUT: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     if _PUBLIC_REINTERPRET:
-        view = buffer.reinterpret(buffer.dtype, SHAPE, LAYOUT)
+        view = buffer.reinterpret(TYPE, SHAPE, LAYOUT)
     else:
-        view = buffer._reinterpret(buffer.dtype, SHAPE, LAYOUT)
+        view = buffer._reinterpret(TYPE, SHAPE, LAYOUT)
     return view

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from narrowgemm.backend import GemmProblem
 from narrowgemm_formats import ceil_div
 
-from .modes import Mode
 from .strips import STEP, STRIP
 
 
@@ -43,6 +42,10 @@ class Decode:
     ahead: int = 0
     overlap: bool = True
 
+    def handoff_bytes(self, problem: GemmProblem) -> int:
+        """Each part's sums, and a counter for each tile."""
+        return (self.splits > 1) * self.tile.count(problem) * (self.splits * 4 * STRIP * self.tile.columns + 8)
+
     def __str__(self) -> str:
         tile = f"{self.tile.columns}x{self.tile.steps}x{self.tile.stages}"
         return f"decode {tile} splits={self.splits}" + " serial" * (not self.overlap)
@@ -52,8 +55,8 @@ class Decode:
 class PrefillTile:
     """128 rows by `columns`, with K in groups of `steps` steps.
 
-    `loop` is "direct", "promoted", "turns" or "stepwise"; `prefill_loops` has each. A warpgroup's
-    output passes through `buffers` of `staged` columns, which must divide the tile evenly.
+    `loop` is "direct", "promoted" or "turns" from `prefill_loops`, or "stepwise" or "leapfrog" from `scaled_loops`.
+    A warpgroup's output passes through `buffers` of `staged` columns.
     """
 
     columns: int
@@ -64,10 +67,10 @@ class PrefillTile:
     staged: int = 64
     swapped: bool = False
 
-    def panels(self, mode: Mode) -> tuple[int, ...]:
-        """The widths of its wgmmas. Triton has no int8 one of 256."""
-        whole = self.columns == 128 or ((self.columns, self.loop) == (256, "direct") and mode.right != "int8")
-        return (self.columns,) if whole else (128, self.columns - 128)
+    @property
+    def fills(self) -> int:
+        """How often a warpgroup fills a buffer for one tile."""
+        return ceil_div(self.columns, self.staged)
 
     @property
     def tokens(self) -> int:
@@ -88,6 +91,10 @@ class Prefill:
     blocks: int
     split: int = 0
     overlap: bool = True
+
+    def handoff_bytes(self, problem: GemmProblem) -> int:
+        """Two tiles' sums and two counters for each block."""
+        return (self.split > 0) * 2 * self.blocks * (4 * 2 * STRIP * self.tile.columns + 8)
 
     def __str__(self) -> str:
         tile = f"{self.tile.columns} {self.tile.loop}"

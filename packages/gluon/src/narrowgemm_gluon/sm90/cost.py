@@ -48,7 +48,7 @@ def _memory_time(problem: GemmProblem, mode: Mode) -> float:
     return weights / _MEMORY_BYTES_PER_MICROSECOND
 
 
-def _absent_rows(problem: GemmProblem, mode: Mode, config: Config) -> float:
+def _absent_rows(problem: GemmProblem, mode: Mode, config: Decode) -> float:
     """Thousands of 128-byte rows past M that TMA fills, if M is less than a tile. The whole card shares that work."""
     rows = max(0, config.tile.tokens - problem.m) * config.tile.count(problem) * mode.right_bytes
     return rows * ceil_div(problem.k, STEP) / 1000
@@ -80,7 +80,7 @@ def _prefill(problem: GemmProblem, mode: Mode, config: Prefill, rates: Rates) ->
     drifting = rates["drift"] * min(whole, 1) * (0 < config.split < config.blocks)
     busy = 1 + rates["busy"] * min(1, tile.count(problem) / max(whole, 1) / problem.processors + (config.split > 0))
     step = rates[f"{tile.loop}{tile.columns}"] * busy
-    loading = _memory_time(problem, mode) + _absent_rows(problem, mode, config) * rates["vacant"]
+    loading = _memory_time(problem, mode) * rates["streaming"]
     loop = _overlapped(((whole + drifting) * tile.groups(problem) + shared * apart) * tile.steps * step, loading)
     stores = (whole + ceil_div(config.split, config.blocks)) * rates[f"epilogue{tile.columns}"]
     parts = ceil_div(config.blocks, config.split) if config.split else 0

@@ -9,8 +9,8 @@ from . import handoff
 from .compat import barrier, tma_load
 from .epilogue import load_factors, store_direct
 from .fragments import STEP, STRIP, zero_sum
-from .left_operand import multiply, operand, pick_up
-from .loads import allocate_barriers, allocate_left, load_left, prefetch_left
+from .left_operand import operand, pick_up
+from .loads import allocate_left, load_left, prefetch_left
 from .overlap import await_predecessor, release_successor
 from .ragged import pulled_back, stored_sides
 from .scales import accumulate, columns_at, load_run, rows_at
@@ -36,21 +36,24 @@ def _fill(
 
 
 @gluon.jit
-def _add_stage(total: gl.tensor, ring: gl.tuple, stage: gl.tensor, run: gl.tuple, MODE: gl.constexpr) -> gl.tensor:
+def _add_stage(
+    total: gl.tensor, ring: gl.tuple, stage: gl.tensor, run: gl.tuple, corner: gl.tuple, MODE: gl.constexpr
+) -> gl.tensor:
     """Each step is expanded while the one before it multiplies."""
     STEPS: gl.constexpr = ring[2].shape[2] // STEP
     short = total if MODE.summing == "direct" else gl.zeros_like(total)
     scales: gl.tuple = ()
     for step in gl.static_range(STEPS):
         right, rows = ring[2].index(stage).slice(step * STEP, STEP, 1), rows_at(run, step)
-        left = operand(ring[0], pick_up(ring[0], ring[1], stage, step, MODE), step, None, rows, right, MODE)
+        left = operand(ring[0], pick_up(ring[0], ring[1], stage, step, MODE), step, rows, right, MODE)
         if MODE.summing == "stepwise" and step > 0:
             short = hopper.warpgroup_mma_wait(0, [short])
-            total = accumulate(total, short, scales[0], scales[1], MODE)
-        short = multiply(left, right, short, MODE.summing == "direct" or (MODE.summing == "short" and step > 0), MODE)
-        scales = (rows, columns_at(run, step, 0))
+            total = accumulate((total,), (short,), scales[0], scales[1], 0, MODE)[0]
+        adds = MODE.summing == "direct" or (MODE.summing == "short" and step > 0)
+        short = hopper.warpgroup_mma(left, right.permute([1, 0]), short, use_acc=adds, is_async=True)
+        scales = (rows, columns_at(run, step, corner, MODE))
     short = hopper.warpgroup_mma_wait(0, [short])
-    return short if MODE.summing == "direct" else accumulate(total, short, scales[0], scales[1], MODE)
+    return short if MODE.summing == "direct" else accumulate((total,), (short,), scales[0], scales[1], 0, MODE)[0]
 
 
 @gluon.jit
@@ -95,7 +98,10 @@ def decode_gemm(
         prefetch_left(left_data, left, sides[0], corner, first * STEPS, prefetched, STRIP, MODE)
 
     rights = gl.allocate_shared_memory(right_tiles.dtype, [STAGES, COLUMNS, STEPS * STEP], right_tiles.layout)
-    ring = allocate_left(left, STAGES, MODE) + (rights, allocate_barriers(STAGES, 1))
+    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    ring = allocate_left(left, STAGES, MODE) + (rights, barriers)
+    for i in gl.static_range(STAGES):
+        mbarrier.init(barriers.index(i), count=1)
     await_predecessor()
     release_successor()
     for i in gl.static_range(STAGES):
@@ -112,7 +118,7 @@ def decode_gemm(
         step = (first + i) * STEPS
         run, next_run = next_run, load_run(sides, corner, step + STEPS, (total,), MODE)
         mbarrier.wait(ring[3].index(stage), phase)
-        total = _add_stage(total, ring, stage, run, MODE)
+        total = _add_stage(total, ring, stage, run, corner, MODE)
         barrier()
         _fill(left, right, ring, stage, corner, step + STAGES * STEPS, i + STAGES < count, MODE)
         phase ^= (stage == STAGES - 1).to(gl.int32)
@@ -128,5 +134,5 @@ def decode_gemm(
             total = _add_parts(parts, splits, total)
             handoff.wipe(counters + tile)
     if finishes:
-        _, stored = stored_sides(sides, corner, TOKENS, MODE)
+        stored = stored_sides(sides, corner, TOKENS, MODE)
         store_direct(out, out_strides, total, factors, corner, stored, MODE)

@@ -27,7 +27,9 @@ def load_factors(like: gl.tensor, corner: gl.tuple, sides: gl.tuple, bias: gl.tu
     rows, columns, biases = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     if ROWS.place == "after":
         rows = load_codes(sides[0], matrix, row, row_indices(like), 0, True, ROWS)
-    if COLUMNS.place == "after":
+    if COLUMNS.place == "after" and COLUMNS.block == 0:
+        columns = gl.load(addresses(sides[1], matrix, column, columns, 0))
+    elif COLUMNS.place == "after":
         columns = load_codes(sides[1], matrix, column, column_indices(like), 0, True, COLUMNS)
     if len(bias) > 0:
         first, lines = (column, column_indices(like)) if MODE.swapped else (row, row_indices(like))
@@ -41,17 +43,23 @@ def finish(total: gl.tensor, factors: gl.tuple, MODE: gl.constexpr) -> gl.tensor
     COLUMNS: gl.constexpr = MODE.columns
     ACTIVATION: gl.constexpr = MODE.activation
     y, last = total.to(gl.float32), 1.0
+    column = values(factors[1], COLUMNS) if COLUMNS.place == "after" else 1.0
     if ROWS.place == "after" and COLUMNS.place == "after":
         # An extreme row scale is applied in two parts, so that only a true overflow gives infinity.
         row = values(factors[0], ROWS)
         huge, tiny = gl.abs(row) > _EXTREME, gl.abs(row) < 1 / _EXTREME
+        if COLUMNS.block == 0:  # the second part joins the columns' one scale, if that pulls the other way
+            huge, tiny = huge & (gl.abs(column) < 1), tiny & (gl.abs(column) > 1)
         y *= (row * gl.where(huge, 1 / _RELIEF, gl.where(tiny, _RELIEF, 1.0)))[:, None]
-        y *= values(factors[1], COLUMNS)[None, :]
         last = gl.where(huge, _RELIEF, gl.where(tiny, 1 / _RELIEF, 1.0))[:, None]
+        if COLUMNS.block == 0:
+            last *= column
+        else:
+            y *= column[None, :]
     elif ROWS.place == "after":
         last = values(factors[0], ROWS)[:, None]
     elif COLUMNS.place == "after":
-        last = values(factors[1], COLUMNS)[None, :]
+        last = column if COLUMNS.block == 0 else column[None, :]
     if len(factors[2].shape) > 0:
         y = gl.fma(y, last, factors[2].to(gl.float32).expand_dims(0 if MODE.swapped else 1))
     else:

@@ -9,6 +9,7 @@ from . import strips
 
 STRIP = gl.constexpr(strips.STRIP)
 STEP = gl.constexpr(strips.STEP)
+CHUNK = gl.constexpr(8)  # columns of a sum that put four registers in each thread
 
 
 @gluon.constexpr_function
@@ -43,11 +44,36 @@ def column_indices(like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def halves(total: gl.tensor, MODE: gl.constexpr) -> gl.tuple:
-    HALF: gl.constexpr = total.shape[1] // 2
-    LAYOUT: gl.constexpr = sum_layout(HALF, MODE.right_bytes)
-    left, right = gl.split(total.reshape([STRIP, 2, HALF]).permute([0, 2, 1]))
-    return gl.convert_layout(left, LAYOUT, assert_trivial=True), gl.convert_layout(right, LAYOUT, assert_trivial=True)
+def zero_chunks(COLUMNS: gl.constexpr, MODE: gl.constexpr) -> gl.tuple:
+    return (zero_sum(CHUNK, MODE),) * (COLUMNS // CHUNK)
+
+
+@gluon.jit
+def part(chunks: gl.tuple, START: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tuple:
+    return chunks[START // CHUNK : (START + COLUMNS) // CHUNK]
+
+
+@gluon.jit
+def joined(chunks: gl.tuple, MODE: gl.constexpr) -> gl.tensor:
+    """A power of two of chunks as one tensor."""
+    if len(chunks) == 1:
+        whole = chunks[0]
+    else:
+        COLUMNS: gl.constexpr = len(chunks) * CHUNK
+        pair = gl.join(joined(chunks[: len(chunks) // 2], MODE), joined(chunks[len(chunks) // 2 :], MODE))
+        whole = pair.permute([0, 2, 1]).reshape([STRIP, COLUMNS])
+        whole = gl.convert_layout(whole, sum_layout(COLUMNS, MODE.right_bytes), assert_trivial=True)
+    return whole
+
+
+@gluon.jit
+def chunks_of(whole: gl.tensor, MODE: gl.constexpr) -> gl.tuple:
+    if whole.shape[1] == CHUNK:
+        chunks: gl.tuple = (gl.convert_layout(whole, sum_layout(CHUNK, MODE.right_bytes), assert_trivial=True),)
+    else:
+        low, high = gl.split(whole.reshape([STRIP, 2, whole.shape[1] // 2]).permute([0, 2, 1]))
+        chunks = chunks_of(low, MODE) + chunks_of(high, MODE)
+    return chunks
 
 
 @gluon.jit

@@ -6,7 +6,6 @@ Matrices follow one another in one descriptor: lines past a matrix's end only fe
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from .compat import tma_load
 from .fragments import STEP, STRIP
@@ -26,18 +25,10 @@ def allocate_left(left: gl.tuple, STAGES: gl.constexpr, MODE: gl.constexpr) -> g
 
 
 @gluon.jit
-def allocate_barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(barriers.index(stage), count=ARRIVALS)
-    return barriers
-
-
-@gluon.jit
 def load_left(
     left: gl.tuple,
     buffers: gl.tuple,
-    stage: gl.tensor,
+    index: gl.tensor,
     full: gl.shared_memory_descriptor,
     corner: gl.tuple,
     step: gl.tensor,
@@ -46,11 +37,11 @@ def load_left(
 ) -> None:
     matrix, row = corner[0], corner[1]
     if MODE.packed:
-        tma_load(left[0], [matrix * left[2] + row // STRIP, 4 * step, 0], full, buffers[0].index(stage), wanted)
+        tma_load(left[0], [matrix * left[2] + row // STRIP, 4 * step, 0], full, buffers[0].index(index), wanted)
     else:
-        tma_load(left[0], [matrix * left[2] + row, step * STEP], full, buffers[0].index(stage), wanted)
+        tma_load(left[0], [matrix * left[2] + row, step * STEP], full, buffers[0].index(index), wanted)
     if MODE.left == "e2m1":
-        tma_load(left[1], [gl.where(left[2] == 0, 0, matrix), step, row], full, buffers[1].index(stage), wanted)
+        tma_load(left[1], [gl.where(left[2] == 0, 0, matrix), step, row], full, buffers[1].index(index), wanted)
 
 
 @gluon.jit

@@ -4,6 +4,7 @@ The pipelines compute [rows, columns] = left @ right.T. Only wgmma's left operan
 so the rows are the weight's and the columns are tokens, unless two 8-bit operands are `swapped`.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 from narrowgemm.backend import GemmProblem, Operand
@@ -17,13 +18,17 @@ FP8 = ("e4m3fn", "e5m2")
 class Scaling:
     """Where one operand's scales apply: "none", "after" the sum, on each "step" of it, or "folded" into elements.
 
-    `block` lines share a scale. If `uniform`, one scale serves a whole panel of columns.
+    `block` lines share a scale, or all of them if it is 0.
     """
 
     place: str = "none"
     stored_as: str = "float32"
     block: int = 1
-    uniform: bool = False
+
+    @property
+    def spanned(self) -> bool:
+        """Whether each step has one scale for every 128 lines."""
+        return self.place == "step" and self.block % 128 == 0
 
 
 @dataclass(frozen=True)
@@ -31,8 +36,7 @@ class Mode:
     """`left` is the left operand's stored element, and `right` the type in which wgmma reads the right one.
 
     `summing` is "direct" into the total, "short" through Hopper's fp8 accumulator, or "stepwise" under scales.
-    If it `holds_left`, 8-bit rows pass through registers, so that two panels read them from shared memory once.
-    `ragged` explains `pulls_back`.
+    A tile has `width` columns.
     """
 
     left: str
@@ -42,8 +46,7 @@ class Mode:
     columns: Scaling
     activation: str | None = None
     swapped: bool = False
-    holds_left: bool = False
-    pulls_back: bool = False
+    width: int = 128
 
     @property
     def right_bytes(self) -> int:
@@ -59,22 +62,30 @@ class Mode:
         return STEP // 2 + 4 * (self.left == "e2m1") if self.packed else STEP
 
     @property
-    def left_in_registers(self) -> bool:
-        return self.packed or self.right_bytes == 2 or self.holds_left
+    def left_is_direct(self) -> bool:
+        """Whether wgmma can read the left operand as it is stored."""
+        return not self.packed and self.right_bytes == 1
+
+    @property
+    def pulls_back(self) -> bool:
+        """See `ragged`. Tokens that share a scale must stay in line with its block."""
+        return self.swapped or not self.columns.spanned
+
+    @property
+    def grain(self) -> int:
+        """Where a span of 128 columns starts inside a tile, it is at a multiple of this."""
+        return math.gcd(self.width, 128)
+
+    @property
+    def spans(self) -> int:
+        """The most spans that a tile touches."""
+        return math.ceil((128 - self.grain + self.width) / 128)
 
     def for_tile(self, columns: int, swapped: bool = False) -> "Mode":
-        mode = (
-            replace(self, left=self.right, right=self.left, rows=self.columns, columns=self.rows, swapped=True)
-            if swapped
-            else self
-        )
-        panel = min(columns, STEP)
-        uniform = mode.columns.place == "step" and columns % panel == 0 and mode.columns.block % panel == 0
-        holds_left = mode.right == "int8" and columns > panel
-        # Tokens that share a scale must stay in line with its block, and two sums of 192 leave no register to spare.
-        pulls_back = swapped or not (uniform or (mode.packed and mode.summing == "short" and columns == 192))
-        scaling = replace(mode.columns, uniform=uniform)
-        return replace(mode, columns=scaling, holds_left=holds_left, pulls_back=pulls_back)
+        if not swapped:
+            return replace(self, width=columns)
+        sides = {"left": self.right, "right": self.left, "rows": self.columns, "columns": self.rows}
+        return replace(self, **sides, swapped=True, width=columns)
 
 
 def unsupported_scales(operand: Operand) -> bool:
@@ -89,7 +100,7 @@ def _scaling(operand: Operand) -> Scaling:
     if format is None:
         return Scaling()
     place = "folded" if format.scale == "e8m0" else "step" if format.block[1] else "after"
-    return Scaling(place, format.scale, format.block[0] or 1)
+    return Scaling(place, format.scale, format.block[0] or 0)
 
 
 def mode_of(problem: GemmProblem, right: str) -> Mode:

@@ -1,6 +1,6 @@
 """From a problem, its mode and a config to launches."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,17 +12,19 @@ from narrowgemm_formats import ceil_div
 from narrowgemm_triton.coding import Coding, bits_of
 from narrowgemm_triton.launcher import Descriptor, Launch, Pointer
 
+from . import widen
 from .addressing import lines_between_matrices
+from .boxes import Box, BoxedLaunch
 from .configs import Config, Decode, Prefill, PrefillTile
 from .decode import decode_gemm
 from .modes import Mode
 from .prefill import prefill_gemm
 from .strips import STEP, STRIP
-from .widen import widen_activations
 
 _TMA_ALIGNMENT = 16
 _TMA_BOX = 256  # the most elements along one side of a transfer
-_WIDEN_TILE = (4, 512)
+_LINE = 128  # bytes, in the L2 and in a swizzled buffer
+_ATOM_LINES = 8
 _TYPES = {
     "e4m3fn": torch.float8_e4m3fn,
     "e5m2": torch.float8_e5m2,
@@ -32,6 +34,9 @@ _TYPES = {
 }
 
 Arguments = tuple[Any, ...]
+
+_UNREAD = Pointer("w", torch.uint8)  # an aligned address, for an argument that a launch never touches
+_NO_SCALES = (_UNREAD, (0, 0, 0))
 
 
 def _descriptor(
@@ -59,11 +64,21 @@ class _Side:
         pointer = Pointer(self.name, self.data.dtype)
         return _descriptor(pointer, shape, self.data.strides[1:], (lines, steps * STEP), swizzled=True), between
 
+    def boxes(self, lines: int, declared: int) -> Arguments:
+        """Descriptors of 128 bytes of a whole tile's lines and of the last tile's, and the lines between matrices.
+
+        The kernel sees blocks of `declared` lines, and bytes.
+        """
+        whole, between = self.tiles(declared, 1)
+        size = self.data.dtype.itemsize
+        shape, strides = (whole.shape[0], whole.shape[1] * size), (whole.strides[0] * size, 1)
+        tiles = _descriptor(Pointer(self.name, torch.uint8), shape, strides, (declared, _LINE), swizzled=True)
+        return Box(**vars(tiles), lines=lines), Box(**vars(tiles), lines=self.extent % lines or lines), between
+
 
 def _scales(name: str, operand: Operand) -> Arguments:
-    """An operand with no scales passes its data, which is never read as such."""
     if operand.scale is None:
-        return Pointer(name, operand.data.dtype), (0, 0, 0)
+        return _NO_SCALES
     return Pointer(f"{name}_scale", bits_of(operand.scale)), operand.scale.strides
 
 
@@ -85,14 +100,14 @@ def _activation_side(problem: GemmProblem, mode: Mode, overlap: bool) -> tuple[_
     pitch = ceil_div(problem.k, _TMA_ALIGNMENT) * _TMA_ALIGNMENT
     data = View(dtype, (batch, problem.m, problem.k), (problem.m * pitch * (batch > 1), pitch, 1))
     arguments = (
-        *(Pointer("a", bits_of(a.data)), a.data.strides, *scales, Pointer("widened", dtype)),
+        *(Pointer("a", bits_of(a.data)), a.data.strides, *scales, Pointer("scratch", dtype)),
         *(problem.m, problem.k, pitch, Coding.of(a.format) if a.format else Coding(a.element)),
-        *(a.element != mode.right, *_WIDEN_TILE, overlap),
+        a.element != mode.right,
     )
-    grid = (batch * ceil_div(problem.m, _WIDEN_TILE[0]) * ceil_div(problem.k, _WIDEN_TILE[1]),)
-    launch = Launch(widen_activations, grid, arguments, {"launch_pdl": overlap})
-    side = _Side("widened", data, problem.m, scales, mode.right)
-    return side, Plan((launch,), {"widened": batch * problem.m * pitch * dtype.itemsize})
+    grid = (batch * ceil_div(problem.m, widen.ROWS.value) * ceil_div(problem.k, widen.COLUMNS.value),)
+    launch = Launch(widen.widen_activations, grid, arguments, {"launch_pdl": overlap})
+    side = _Side("scratch", data, problem.m, _NO_SCALES if mode.columns.place == "none" else scales, mode.right)
+    return side, Plan((launch,), {"scratch": batch * problem.m * pitch * dtype.itemsize})
 
 
 def _left(problem: GemmProblem, side: _Side, strips: int, steps: int) -> Arguments:
@@ -127,49 +142,48 @@ def _staged_out(problem: GemmProblem, tile: PrefillTile) -> Arguments:
     return _descriptor(Pointer("out", out.dtype), out.shape, strides, block, swizzled=True), None
 
 
-def _shared_tail(problem: GemmProblem, left: _Side, right: _Side, out: Arguments, split: bool, mode: Mode) -> Arguments:
+def _shared_tail(
+    problem: GemmProblem, left: _Side, right: _Side, out: Arguments, parts: Pointer, mode: Mode
+) -> Arguments:
     bias = (Pointer("bias", problem.bias.dtype), problem.bias.strides) if problem.bias else (None, None)
-    # An unsplit launch never touches its scratch, so any aligned address spares it an allocation.
-    scratch = Pointer("handoff" if split else "w", torch.uint8)
-    return (*left.scales, *right.scales, *bias, *out, scratch, left.extent, right.extent, problem.k, mode)
+    return (*left.scales, *right.scales, *bias, *out, parts, left.extent, right.extent, problem.k, mode)
 
 
-def _decode(problem: GemmProblem, mode: Mode, config: Decode, left: _Side, right: _Side) -> Plan:
-    tile, tiles, split = config.tile, config.tile.count(problem), config.splits > 1
+def _decode(problem: GemmProblem, mode: Mode, config: Decode, left: _Side, right: _Side, parts: Pointer) -> Launch:
+    tile = config.tile
     arguments = (
         *_left(problem, left, 1, tile.steps),
         *right.tiles(tile.columns, tile.steps),
-        *_shared_tail(problem, left, right, _direct_out(problem, tile.swapped), split, mode),
+        *_shared_tail(problem, left, right, _direct_out(problem, tile.swapped), parts, mode),
         *(config.ahead, tile.stages),
     )
-    launch = Launch(decode_gemm, (tiles, config.splits), arguments, {"num_warps": 4, "launch_pdl": config.overlap})
-    scratch = {"handoff": tiles * (config.splits * 4 * STRIP * tile.columns + 8)}
-    return Plan((launch,), scratch if split else {})
+    grid = (tile.count(problem), config.splits)
+    return Launch(decode_gemm, grid, arguments, {"num_warps": 4, "launch_pdl": config.overlap})
 
 
-def _prefill(problem: GemmProblem, mode: Mode, config: Prefill, left: _Side, right: _Side) -> Plan:
-    tile, split = config.tile, config.split > 0
-    panels, out = tile.panels(mode), _staged_out(problem, tile)
-    inner_shape = (problem.batch, max(1, problem.m - tile.tokens), problem.n)
+def _prefill(problem: GemmProblem, mode: Mode, config: Prefill, left: _Side, right: _Side, parts: Pointer) -> Launch:
+    tile, rows = config.tile, _left(problem, left, 2, 1)
+    if not mode.packed:
+        rows = (rows[0], *left.boxes(2 * STRIP, _ATOM_LINES if mode.left_is_direct else 2 * STRIP))
     arguments = (
-        *_left(problem, left, 2, 1),
-        *right.tiles(panels[0], 1),
-        *_shared_tail(problem, left, right, out, split, mode),
-        right.tiles(panels[1], 1)[0] if len(panels) > 1 else None,
-        replace(out[0], shape=inner_shape) if mode.pulls_back and isinstance(out[0], Descriptor) else None,
+        *rows,
+        *right.boxes(tile.columns, _ATOM_LINES),
+        *_shared_tail(problem, left, right, _staged_out(problem, tile), parts, mode),
         *(tile.count(problem), config.split, tile),
     )
-    launch = Launch(prefill_gemm, (config.blocks,), arguments, {"num_warps": 4, "launch_pdl": config.overlap})
-    scratch = {"handoff": 2 * config.blocks * (4 * 2 * STRIP * tile.columns + 8)}
-    return Plan((launch,), scratch if split else {})
+    return BoxedLaunch(prefill_gemm, (config.blocks,), arguments, {"num_warps": 4, "launch_pdl": config.overlap})
 
 
 def plan(problem: GemmProblem, mode: Mode, config: Config) -> Plan:
+    """The copied activations and the parts of K share one scratch, since an allocation costs the host 2 µs."""
     weights, (activations, first) = _weight_side(problem), _activation_side(problem, mode, config.overlap)
-    sides = (activations, weights) if config.tile.swapped else (weights, activations)
+    left, right = (activations, weights) if config.tile.swapped else (weights, activations)
     mode = mode.for_tile(config.tile.columns, config.tile.swapped)
+    copied, handed_over = ceil_div(sum(first.scratch.values()), _LINE) * _LINE, config.handoff_bytes(problem)
+    parts = Pointer("scratch", torch.uint8, copied) if handed_over else _UNREAD
     if isinstance(config, Decode):
-        second = _decode(problem, mode, config, *sides)
+        second = _decode(problem, mode, config, left, right, parts)
     else:
-        second = _prefill(problem, mode, config, *sides)
-    return Plan(first.launches + second.launches, {**first.scratch, **second.scratch})
+        second = _prefill(problem, mode, config, left, right, parts)
+    size = copied + handed_over
+    return Plan((*first.launches, second), {"scratch": size} if size else {})

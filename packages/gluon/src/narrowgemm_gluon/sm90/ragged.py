@@ -1,4 +1,4 @@
-"""The last tile of a ragged M is pulled back to end at M, and the tile before it stores that much less.
+"""In decode, the last tile of a ragged M is pulled back to end at M, and the tile before it stores that much less.
 
 TMA takes several times as long to fill a row past a tensor's end as to load one. A tile is TOKENS along M.
 """
@@ -21,10 +21,10 @@ def pulled_back(
 
 @gluon.jit
 def stored_sides(sides: gl.tuple, corner: gl.tuple, TOKENS: gl.constexpr, MODE: gl.constexpr) -> gl.tuple:
-    """Whether the tile's stores end where the last tile's start, and `sides` with M at that end."""
+    """`sides`, with M where the last tile starts unless this is that tile."""
     rows, columns, K = sides
     tokens = rows if MODE.swapped else columns
-    inner = corner[1 if MODE.swapped else 2] < tokens[2] - TOKENS
     if MODE.pulls_back:
+        inner = corner[1 if MODE.swapped else 2] < tokens[2] - TOKENS
         tokens = (tokens[0], tokens[1], gl.where(inner, tokens[2] - TOKENS, tokens[2]))
-    return inner, (tokens, columns, K) if MODE.swapped else (rows, tokens, K)
+    return (tokens, columns, K) if MODE.swapped else (rows, tokens, K)

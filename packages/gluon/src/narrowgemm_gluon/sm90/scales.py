@@ -12,6 +12,7 @@ from narrowgemm_triton.elements import decode
 from .fragments import STEP, column_indices, row_indices
 
 RUN = gl.constexpr(4)
+_SPAN = gl.constexpr(128)  # columns that share a scale, if they are `spanned`
 
 
 @gluon.jit
@@ -20,6 +21,8 @@ def addresses(side: gl.tuple, matrix: gl.tensor, first: gl.tensor, lines: gl.ten
     base, strides = side[0] + matrix.to(gl.int64) * side[1][0], side[1]
     if BLOCK == 1:
         found = base + first.to(gl.int64) * strides[1] + lines.to(gl.int64) * strides[1]
+    elif BLOCK == 0:
+        found = base + 0 * lines
     else:
         found = base + ((first + lines) // BLOCK).to(gl.int64) * strides[1]
     return found
@@ -53,8 +56,8 @@ def _lane() -> gl.tensor:
 
 
 @gluon.jit
-def load_run(sides: gl.tuple, corner: gl.tuple, first: gl.tensor, panels: gl.tuple, MODE: gl.constexpr) -> gl.tuple:
-    """The rows' and each panel's codes for RUN steps from `first` on, for `rows_at` and `columns_at`.
+def load_run(sides: gl.tuple, corner: gl.tuple, first: gl.tensor, sums: gl.tuple, MODE: gl.constexpr) -> gl.tuple:
+    """The rows' and the columns' codes for RUN steps from `first` on, for `rows_at` and `columns_at`.
 
     A load takes longer than a step, and registers are short. So the four lanes that hold the same row, or
     four of the eight that hold the same column, each load another step. MX rows have four codes a step.
@@ -68,11 +71,15 @@ def load_run(sides: gl.tuple, corner: gl.tuple, first: gl.tensor, panels: gl.tup
     for i in gl.static_range(COUNT):
         group = (first + _lane() % RUN) * COUNT + i
         exists = group * (STEP // COUNT) < sides[2]
-        rows += (load_codes(sides[0], matrix, row, row_indices(panels[0]), group, exists, ROWS),)
-    for i in gl.static_range(len(panels) * (COLUMNS.place == "step")):
-        lines = gl.to_tensor(0) if COLUMNS.uniform else column_indices(panels[i])
-        group = first + _lane() // 4 % RUN
-        columns += (load_codes(sides[1], matrix, column + 128 * i, lines, group, group * STEP < sides[2], COLUMNS),)
+        rows += (load_codes(sides[0], matrix, row, row_indices(sums[0]), group, exists, ROWS),)
+    group = first + _lane() // 4 % RUN
+    exists = group * STEP < sides[2]
+    if COLUMNS.spanned:
+        columns = (load_codes(sides[1], matrix, column // _SPAN * _SPAN, _lane() % 4 * _SPAN, group, exists, COLUMNS),)
+    elif COLUMNS.place == "step":
+        for i in gl.static_range(len(sums)):
+            lines = column_indices(sums[0]) + i * sums[0].shape[1]
+            columns += (load_codes(sides[1], matrix, column, lines, group, exists, COLUMNS),)
     return rows, columns
 
 
@@ -88,31 +95,65 @@ def rows_at(run: gl.tuple, step: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def columns_at(run: gl.tuple, step: gl.tensor, PANEL: gl.constexpr) -> gl.tuple:
-    codes: gl.tuple = ()
-    if len(run[1]) > 0:
-        codes = (_from_lane(run[1][PANEL], (_lane() & 3) + 4 * step),)
+def columns_at(run: gl.tuple, step: gl.tensor, corner: gl.tuple, MODE: gl.constexpr) -> gl.tuple:
+    """Codes for each of the sums; or how far into its first span the tile starts, and each span's code."""
+    SPANS: gl.constexpr = MODE.spans
+    if MODE.columns.spanned:
+        codes: gl.tuple = (corner[2] % _SPAN,)
+        for span in gl.static_range(SPANS):
+            codes += (_from_lane(run[1][0], span + 4 * step),)
+    else:
+        codes = [_from_lane(some, (_lane() & 3) + 4 * step) for some in run[1]]
     return codes
 
 
 @gluon.jit
-def accumulate(total: gl.tensor, short: gl.tensor, rows: gl.tuple, columns: gl.tuple, MODE: gl.constexpr) -> gl.tensor:
-    """`total` plus `short` under a step's scales. Opaque, so that it stays ahead of the next wgmma on `short`."""
+def _of_span(by_span: gl.tuple, offset: gl.tensor, COLUMN: gl.constexpr) -> gl.tensor:
+    """The entry for a column of a tile that starts `offset` into its first span."""
+    found = by_span[COLUMN // _SPAN]
+    if COLUMN % _SPAN > 0:
+        found = gl.where(offset >= _SPAN - COLUMN % _SPAN, by_span[COLUMN // _SPAN + 1], found)
+    return found
+
+
+@gluon.jit
+def _add(total: gl.tensor, short: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("add.rn.f32 $0, $1, $2;", "=f,f,f", [total, short], gl.float32, False, 1)
+
+
+@gluon.jit
+def _add_scaled(total: gl.tensor, short: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise(
+        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [short, factor, total], gl.float32, False, 1
+    )
+
+
+@gluon.jit
+def accumulate(
+    total: gl.tuple, short: gl.tuple, rows: gl.tuple, columns: gl.tuple, START: gl.constexpr, MODE: gl.constexpr
+) -> gl.tuple:
+    """`total` plus `short` under a step's scales, for the tile's columns from START on.
+
+    It is opaque, so that it stays ahead of the next wgmma on `short`.
+    """
     ROWS: gl.constexpr = MODE.rows
     COLUMNS: gl.constexpr = MODE.columns
-    if ROWS.place == "step" or COLUMNS.place == "step":
-        factor = gl.full(total.shape, 1.0, gl.float32, total.type.layout)
-        if ROWS.place == "step":
-            factor *= gl.convert_layout(
-                values(rows[0], ROWS), gl.SliceLayout(1, total.type.layout), assert_trivial=True
-            )[:, None]
-        if COLUMNS.uniform:
-            factor *= values(columns[0], COLUMNS)
+    WIDTH: gl.constexpr = total[0].shape[1]
+    LAYOUT: gl.constexpr = total[0].type.layout
+    row = gl.full(total[0].shape, 1.0, gl.float32, LAYOUT)
+    if ROWS.place == "step":
+        row *= gl.convert_layout(values(rows[0], ROWS), gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]
+    if COLUMNS.spanned:
+        by_span = [row * values(code, COLUMNS) for code in columns[1:]]
+    added: gl.tuple = ()
+    for i in gl.static_range(len(total)):
+        if COLUMNS.spanned:
+            factor = _of_span(by_span, columns[0], (START + i * WIDTH) // MODE.grain * MODE.grain)
+            added += (_add_scaled(total[i], short[i], factor),)
         elif COLUMNS.place == "step":
-            factor *= values(columns[0], COLUMNS)[None, :]
-        total = gl.inline_asm_elementwise(
-            "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [short, factor, total], gl.float32, False, 1
-        )
-    else:
-        total = gl.inline_asm_elementwise("add.rn.f32 $0, $1, $2;", "=f,f,f", [total, short], gl.float32, False, 1)
-    return total
+            added += (_add_scaled(total[i], short[i], row * values(columns[i], COLUMNS)[None, :]),)
+        elif ROWS.place == "step":
+            added += (_add_scaled(total[i], short[i], row),)
+        else:
+            added += (_add(total[i], short[i]),)
+    return added

@@ -1,13 +1,11 @@
 """The prefill schedule. Persistent blocks share out the first `split` tiles by K, then take whole ones.
 
-A tile's K is `groups` groups. `work` is (columns, rows, groups, split, tiles). Where any tile is split, every
-block has at least one group of the split tiles.
+A tile's K is `groups` groups. `work` is (columns, rows, groups, split, tiles, steps). Where any tile is split,
+every block has at least one group of the split tiles.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-
-from .ragged import pulled_back
 
 TILE_ROWS = gl.constexpr(128)
 _BAND_COLUMNS = gl.constexpr(2048)  # tiles cover this many columns before moving to other rows, to stay in the L2
@@ -28,12 +26,12 @@ def job_count(work: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def locate(job: gl.tensor, work: gl.tuple, COLUMNS: gl.constexpr, MODE: gl.constexpr) -> gl.tuple:
+def locate(job: gl.tensor, work: gl.tuple, COLUMNS: gl.constexpr) -> gl.tuple:
     """A job's tile, that tile's corner as (matrix, row, column), and the job's range of groups.
 
     Split tiles come last one first, so the early parts of a tile are ready when its final part ends.
     """
-    columns, rows, groups, split, _ = work
+    columns, rows, groups, split = work[:4]
     low, high, touched = _share(work)
     whole = job >= touched
     tile = gl.where(whole, split + gl.program_id(0) + (job - touched) * gl.num_programs(0), (high - 1) // groups - job)
@@ -45,7 +43,7 @@ def locate(job: gl.tensor, work: gl.tuple, COLUMNS: gl.constexpr, MODE: gl.const
     band, in_band = in_matrix // (BAND * down) * BAND, in_matrix % (BAND * down)
     width = gl.minimum(across - band, BAND)
     corner = (matrix, in_band // width * TILE_ROWS, (band + in_band % width) * COLUMNS)
-    return tile, pulled_back(corner, rows, columns, TILE_ROWS if MODE.swapped else COLUMNS, MODE), begin, end
+    return tile, corner, begin, end
 
 
 @gluon.jit

@@ -2,12 +2,14 @@
 
 from functools import cache
 
+from narrowgemm_formats import ceil_div
+
 from .configs import DecodeTile, PrefillTile
 from .modes import Mode
 from .strips import STEP, STRIP
 
 SHARED_BYTES = 227 * 1024 - 640  # what one block may have, less its barriers
-_WIDTHS = (128, 160, 192, 256)
+_PREFILL_BYTES = 227 * 1024 - 1024 - 512  # less the ring's barriers and the warps' arguments
 
 
 def stage_bytes(mode: Mode, rows: int, columns: int) -> int:
@@ -22,17 +24,19 @@ def _decode_tile(mode: Mode, columns: int, steps: int, blocks_per_processor: int
 
 def _prefill_tile(mode: Mode, columns: int, loop: str, steps: int, swapped: bool = False) -> PrefillTile:
     """Output buffers come before stages, once there are enough stages to cover a load's latency."""
-    stagings = [(buffers, staged) for staged in (64, 32) for buffers in (columns // staged, 2, 1)]
+    wanted = 3 if mode.right_bytes == 2 and columns > 128 else 4 if columns > 128 else 5
+    sizes = (64,) if swapped else [size for size in (64, 32, 16) if size <= columns and -columns % size <= 16]
+    stagings = [(buffers, size) for size in sizes for buffers in (ceil_div(columns, size), 2, 1)]
     for buffers, staged in stagings:
-        stages = (SHARED_BYTES - 2 * buffers * staged * STRIP * 2) // stage_bytes(mode, 2 * STRIP, columns)
-        if stages >= (3 if mode.right_bytes == 2 else 4) and columns % (buffers * staged) == 0:
+        stages = (_PREFILL_BYTES - 4 * buffers * staged * STRIP) // stage_bytes(mode, 2 * STRIP, columns)
+        if stages >= wanted and ceil_div(columns, staged) % buffers == 0:
             break
-    return PrefillTile(columns, loop, steps, min(stages, 7 if columns < 192 else 4), buffers, staged, swapped)
+    return PrefillTile(columns, loop, steps, min(stages, 8), buffers, staged, swapped)
 
 
 def _swaps(mode: Mode) -> bool:
     """A scale for each token is cheap along the rows, where a thread has two, and dear along the columns."""
-    return not mode.left_in_registers and mode.columns.place == "step"
+    return mode.left_is_direct and mode.columns.place == "step"
 
 
 @cache
@@ -48,20 +52,34 @@ def decode_tiles(mode: Mode) -> tuple[DecodeTile, ...]:
     return tuple(tiles)
 
 
+def _scaled_tiles(mode: Mode) -> list[PrefillTile]:
+    swapped = _swaps(mode)
+    scaling = mode.for_tile(128, swapped).columns
+    if scaling.place == "step" and not scaling.spanned:  # a scale for each column takes registers too
+        widths: dict[str, tuple[int, ...]] = {"stepwise": (80, 128)}
+    elif mode.left_is_direct:
+        widths = {"leapfrog": (64, 96, 128), "stepwise": (160, 192, 256)}
+    else:
+        widths = {"stepwise": (80, 128, 144, 192, 256) if mode.right_bytes == 1 else (64, 80, 96, 128, 144, 256)}
+    return [_prefill_tile(mode, columns, loop, 1, swapped) for loop, some in widths.items() for columns in some]
+
+
+def _promoted_tiles(mode: Mode) -> list[PrefillTile]:
+    widths = (80, 128, 144, 192) if mode.packed else (80, 96, 128, 144, 160, 208)
+    tiles = [_prefill_tile(mode, columns, "promoted", 4) for columns in widths]
+    tiles += [] if mode.packed else [_prefill_tile(mode, 192, "promoted", 4, swapped=True)]
+    return [*tiles, _prefill_tile(mode, 256, "turns", 2), _prefill_tile(mode, 256, "direct", 4)]
+
+
 @cache
 def prefill_tiles(mode: Mode) -> tuple[PrefillTile, ...]:
+    """A width that is no power of two fits an M just past one, or fills the card's last wave."""
     if mode.summing == "stepwise":
-        swapped = _swaps(mode)
-        scaling = mode.for_tile(256, swapped).columns
-        widths = _WIDTHS if scaling.place != "step" else (128, 256) if scaling.uniform else (128,)
-        tiles = [_prefill_tile(mode, columns, "stepwise", 1, swapped) for columns in widths]
+        tiles = _scaled_tiles(mode)
     elif mode.summing == "short":
-        tiles = [_prefill_tile(mode, columns, "promoted", 4) for columns in (128, 160, 192)[: 2 + mode.packed]]
-        tiles += [] if mode.packed else [_prefill_tile(mode, 192, "turns", 2, swapped=True)]
-        tiles += [] if mode.packed else [_prefill_tile(mode, 256, "stepwise", 1)]
-        tiles += [_prefill_tile(mode, 256, "turns", 2), _prefill_tile(mode, 256, "direct", 4)]
+        tiles = _promoted_tiles(mode)
     elif mode.right_bytes == 1:
-        tiles = [_prefill_tile(mode, columns, "direct", 4, columns == 192) for columns in _WIDTHS]
+        tiles = [_prefill_tile(mode, columns, "direct", 4, columns == 192) for columns in (80, 128, 144, 192, 256)]
     else:
-        tiles = [_prefill_tile(mode, columns, "direct", 2) for columns in _WIDTHS]
+        tiles = [_prefill_tile(mode, columns, "direct", 2) for columns in (64, 80, 128, 144, 192, 256)]
     return tuple(tile for tile in tiles if tile.stages >= 3)

@@ -1,31 +1,56 @@
 """A first pass for activations that wgmma cannot read as they lie: another type, or rows that TMA cannot address."""
 
-import triton
-import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from narrowgemm_triton.elements import decode
-from narrowgemm_triton.tiles import load_codes, load_scales, locate
+
+from .overlap import await_predecessor, release_successor
+
+ROWS = gl.constexpr(8)
+COLUMNS = gl.constexpr(512)
+_RUN = gl.constexpr(8)  # a thread's elements in a row: one store, and part of one MX block, so threads trade nothing
 
 
-@triton.jit(do_not_specialize=["M"])
+@gluon.jit
+def _indices(LENGTH: gl.constexpr) -> gl.tuple:
+    """Along each axis of [row, run, element], for runs of LENGTH."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1, LENGTH], [1, 32, 1], [2, 2, 1], [2, 1, 0])
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None, None]
+    runs = gl.arange(0, COLUMNS // _RUN, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :, None]
+    return rows, runs, gl.arange(0, LENGTH, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, None, :]
+
+
+@gluon.jit(do_not_specialize=["M"])
 def widen_activations(
-    data: tl.tensor, strides: tl.tuple, scale: tl.tensor, scale_strides: tl.tuple, out: tl.tensor,
-    M: tl.tensor, K: tl.tensor, pitch: tl.tensor,
-    CODING: tl.constexpr, CONVERT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+    data: gl.tensor, strides: gl.tuple, scale: gl.tensor, scale_strides: gl.tuple, out: gl.tensor,
+    M: gl.tensor, K: gl.tensor, pitch: gl.tensor, CODING: gl.constexpr, CONVERT: gl.constexpr,
 ) -> None:  # fmt: skip
     """Into dense rows of `pitch` elements. MX scales are folded in, which bf16 holds exactly."""
-    if OVERLAP:  # the GEMM that follows waits for this kernel, so it may start even before this one's predecessor ends
-        gdc_launch_dependents()
-        gdc_wait()
-    matrix, rows, real, first = locate(M, K, ROWS, COLUMNS)
-    values = load_codes(data, strides, (matrix, rows, real), first, K, CODING, COLUMNS)
+    ELEMENT: gl.constexpr = CODING.element
+    PER_BYTE: gl.constexpr = CODING.per_byte
+    release_successor()  # the GEMM that follows waits for this kernel, so it may start even before this one may
+    down, across = gl.cdiv(M, ROWS), gl.cdiv(K, COLUMNS)
+    band, first = gl.program_id(0) // across, gl.program_id(0) % across * COLUMNS
+    matrix, top = (band // down).to(gl.int64), (band % down).to(gl.int64) * ROWS
+
+    rows, runs, stored = _indices(_RUN // PER_BYTE)
+    stored += first // PER_BYTE + runs * (_RUN // PER_BYTE)
+    data += matrix * strides[0] + (top + rows) * strides[1] + stored.to(gl.int64) * strides[2]
+    present = (top + rows < M) & (stored < K // PER_BYTE)
+    rows, runs, elements = _indices(_RUN)
+    rows, starts = top + rows, first + runs * _RUN
+    scale += matrix * scale_strides[0] + rows * scale_strides[1] + (starts // 32).to(gl.int64) * scale_strides[2]
+    out += (matrix * M + rows) * pitch + (starts + elements)
+
+    await_predecessor()
+    values = gl.load(data, present, 0)
+    if CODING.scale == "e8m0":
+        scales = decode(gl.load(scale, (rows < M) & (starts < K), 0), "e8m0")
+    if PER_BYTE == 2:
+        values = gl.join(values & 15, values >> 4).reshape(out.shape)
+        values = gl.convert_layout(values, out.type.layout, assert_trivial=True)
     if CONVERT:
-        values = decode(values, CODING.element)
-        if CODING.scale == "e8m0":
-            scales = load_scales(scale, scale_strides, (matrix, rows, real), first, K, CODING, COLUMNS // 32, 32)
-            values = (values.reshape(ROWS, COLUMNS // 32, 32) * scales[:, :, None]).reshape(ROWS, COLUMNS)
-        values = values.to(out.dtype.element_ty)
-    columns = first + tl.arange(0, COLUMNS)
-    addresses = out + (matrix * M + rows)[:, None] * pitch + columns[None, :]
-    tl.store(addresses, values.to(out.dtype.element_ty, bitcast=True), real[:, None] & (columns < pitch)[None, :])
+        values = decode(values, ELEMENT)
+        values = (values * scales if CODING.scale == "e8m0" else values).to(out.dtype.element_ty)
+    gl.store(out, values.to(out.dtype.element_ty, bitcast=True), (rows < M) & (starts + elements < pitch))
