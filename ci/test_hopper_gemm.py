@@ -61,7 +61,7 @@ def test_tile(pair, tile):
         for config in configs_of(pair, tile, m, n, k):
             assert torch.equal(run(a, w, config).double(), values_of(a) @ values_of(w).T), "small integers"
 
-    for m, n, k in ((1, 8, 34), (tile.columns - 1, 56, 1000), (2 * tile.columns + 3, 328, 2880)):
+    for m, n, k in ((1, 8, 34), (tile.columns - 1, 56, 1000), (2 * tile.columns + 3, 648, 2880)):
         (a, w), bias = operands(pair, m, n, k), guarded_operand(torch.randn(n, device="cuda").bfloat16())
         for config in configs_of(pair, tile, m, n, k):
             run(a, w, config, torch.bfloat16, bias=bias)
@@ -131,6 +131,17 @@ def test_batched_weights_with_their_own_biases(pair, m):
         )
 
 
+@pytest.mark.parametrize("pair", MAIN_PAIRS[1:3], ids=str)
+def test_lines_that_a_ragged_tile_leaves_unloaded_reach_no_output(pair):
+    """The block's first tile is all NaN, and stays in shared memory under the three ragged ones."""
+    for tile in prefill_tiles(pair.mode):
+        m, n = (128, tile.columns) if tile.swapped else (tile.columns, 128)
+        a, w = operands(pair, m + 3, n + 8, 2048)
+        a.data.view(torch.uint8)[:m], w.data.view(torch.uint8)[:n] = 0x7F, 0x7F
+        y = checked_gemm(pair.kernel.name, a, w, config=Prefill(tile, 1), out_arrangement="padded")
+        assert y[m:, n:].isfinite().all()
+
+
 @BOTH_PIPELINES
 def test_raw_int8_product_reads_minus_128(m):
     a, w = operands(MAIN_PAIRS[3], m, 1096, 1024)
@@ -139,9 +150,9 @@ def test_raw_int8_product_reads_minus_128(m):
 
 
 @BOTH_PIPELINES
-@pytest.mark.parametrize("pair", MAIN_PAIRS[:2], ids=str)
+@pytest.mark.parametrize("pair", [*MAIN_PAIRS[:2], *OTHER_PAIRS[:2]], ids=str)
 def test_only_the_true_product_need_be_in_range(pair, m):
-    for a_size, w_size in ((2.0**120, 2.0**-110), (2.0**-110, 2.0**120), (2.0**-60, 2.0**-60)):
+    for a_size, w_size in ((2.0**120, 2.0**-110), (2.0**-110, 2.0**120), (2.0**-60, 2.0**-60), (2.0**110, 1.0)):
         a = ng.quantize(a_size * (1 + torch.rand(m, 512, device="cuda")), pair.a)
         w = prepared(pair, ng.quantize(w_size * (1 + torch.rand(1096, 512)), pair.w))
         assert checked_gemm(pair.kernel.name, a, w, out_dtype=torch.float32).isfinite().all()

@@ -2,10 +2,12 @@
 
 import re
 import subprocess
+from unittest import mock
 
 import pytest
 import torch
 import triton
+from triton.backends.nvidia import driver
 
 import narrowgemm as ng
 from harness import gemm_problem, quantize_problem, random_operand
@@ -80,6 +82,28 @@ def test_a_tile_compiles_to_wgmmas_that_are_not_serialized(pair, tile, tmp_path)
     plan = pair.kernel.plan(pair.problem(1000, 4096, 4096, bias=torch.bfloat16, activation="silu"), config)
     code = [machine_code(launch, tmp_path) for launch in plan.launches][-1]
     assert 0 < code.count("WARPGROUP.DEPBAR") < len(re.findall(r"\b[HIQ]GMMA", code))
+    if isinstance(config, Prefill):
+        marked = r"st\.shared\S+\s+\[%r\d+\+(\d+)\], \{1515870810.*?global_smem;.*?add\.s32\s+%r\d+, %r\d+, (\d+);"
+        by_gluon, by_address = re.search(marked, plan.launches[-1].compile("sm90").asm["ptx"], re.DOTALL).groups()
+        assert by_gluon == by_address, "the ring is not first in shared memory"
+
+
+def test_a_prefill_launch_encodes_its_own_boxes(monkeypatch):
+    """Through the installed Triton's launcher, down to the driver's functions."""
+    pair, utils = MAIN_PAIRS[1], mock.MagicMock()
+    tile = next(tile for tile in prefill_tiles(pair.mode) if tile.columns == 80)
+    (launch,) = pair.kernel.plan(pair.problem(1000, 4112, 4096), Prefill(tile, 132)).launches
+    compiled = launch.compile("sm90")
+    for built_from_c in ("compile_module_from_src", "PyKernelArg"):
+        monkeypatch.setattr(driver, built_from_c, mock.MagicMock(), raising=False)
+    monkeypatch.setattr(driver, "library_dirs", list)
+    monkeypatch.setattr(triton.runtime.driver, "_active", mock.Mock(utils=utils, launcher_cls=driver.CudaLauncher))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
+    monkeypatch.setattr(compiled, "_run", driver.CudaLauncher(compiled.src, compiled.metadata))
+    monkeypatch.setattr(type(launch), "_compiled", lambda *_: compiled)
+    launch(dict.fromkeys(("a", "a_scale", "w", "w_scale", "out"), torch.empty(16, dtype=torch.uint8)))
+    boxes = [call.args[4] for call in utils.method_calls if call[0].startswith("fill_tma_descriptor")]
+    assert boxes[:4] == [[128, 128], [4112 % 128, 128], [80, 128], [1000 % 80, 128]]
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,18 @@ def test_graphs_in_one_pool_follow_their_inputs_through_a_chain(m, config):
             assert torch.equal(outputs[turn % 2], layers())
 
 
+@pytest.mark.parametrize("m", [5, 300])
+@pytest.mark.parametrize("pair", [A8W4, MAIN_PAIRS[-1]], ids=str)
+def test_a_repeated_call_takes_the_short_path_and_follows_its_tensors(pair, m, monkeypatch):
+    calls = [operands(pair, m, 2048, 2048) for _ in range(3)]
+    expected = [checked_gemm(pair.kernel.name, *call) for call in calls]
+    ng.gemm(*calls[0])
+    monkeypatch.setattr("narrowgemm._api.multiply", None)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        assert all(torch.equal(ng.gemm(*call), y) for call, y in zip(calls * 2, expected * 2, strict=True))
+
+
 def test_the_first_call_ever_may_be_inside_a_capture():
     program = """if True:
         import torch, narrowgemm as ng

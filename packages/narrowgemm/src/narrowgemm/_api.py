@@ -1,6 +1,7 @@
 """`quantize`, `dequantize` and `gemm`: argument checks, then the op or the direct call."""
 
 import torch
+from torch.compiler import is_compiling
 
 from narrowgemm_formats import Format
 
@@ -11,6 +12,7 @@ from ._gemm import multiply
 from ._gemm_checks import Options, check_types
 from ._qtensor import QTensor, checked_layout, in_layout, typed
 from ._quantize import encode
+from ._replay import replayed
 
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -81,6 +83,10 @@ def gemm(
     The output type defaults to `out`'s, else a float `a`'s, else bf16. `fast_accum` lets Hopper keep
     its short fp8 accumulator for all of K. With `batch_invariant`, a row's bits depend on that row alone.
     """
+    if out is None and not is_compiling():
+        repeated = replayed(a, w, bias, (activation, out_dtype, fast_accum, batch_invariant))
+        if repeated is not None:
+            return repeated
     options = Options(activation, out_dtype, fast_accum, batch_invariant)
     check_types(a, w, bias, out, options)
     if not _ops.is_traced(a.data if isinstance(a, QTensor) else a, w.data):

@@ -13,6 +13,7 @@ from ._matrices import as_matrices, describe, fold, rows_are_independent
 from ._memo import Memo, in_place, signature
 from ._overlap import check_apart, check_distinct_elements
 from ._qtensor import QTensor, in_layout
+from ._replay import Replay, keyed, latest
 from .backend.choice import Choice, choose
 from .backend.memory import dense_strides, empty
 from .backend.problems import GemmProblem, View
@@ -32,6 +33,7 @@ class _Known(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+    replay: Replay | None
 
 
 _known: Memo[_Known] = Memo()
@@ -95,9 +97,9 @@ def multiply(
 ) -> torch.Tensor:
     settings, inputs = current_settings(), _named(a, w, bias)
     key = (signature(a), signature(w), signature(bias), signature(out), options, settings)
-    known = _known.get(key)
+    known, allocates = _known.get(key), out is None
     if known:
-        choice, shape, strides, dtype = known
+        choice, shape, strides, dtype, _ = known
     else:
         shape, dtype = check_call(a, w, bias, out, options)
         strides = dense_strides(shape)
@@ -113,7 +115,12 @@ def multiply(
     else:
         repeatable = _first_call(a, w, bias, out, options, settings)
         if repeatable is not None:
-            _known.remember(key, _Known(repeatable, shape, strides, dtype))
+            known = _Known(repeatable, shape, strides, dtype, Replay.of(repeatable, inputs, out) if allocates else None)
+            _known.remember(key, known)
+    if known and known.replay:
+        replay_key, guarded = keyed(a, w, bias, options)
+        known.replay.guard(guarded)
+        latest.remember(replay_key, known.replay)
     return out
 
 

@@ -1,7 +1,7 @@
 """A Triton or Gluon launch as data: it can be run on named tensors, or compiled with no GPU."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,6 +42,10 @@ class Launch:
             compiled = self.function[self.grid](*bound, **self.options)
         if device >= 0:
             self._handles[device] = relauncher(compiled, (*self.grid, 1, 1)[:3], self.arguments, bound, device)
+
+    def at(self, device: int, stream: int, addresses: Mapping[str, int]) -> Callable[[], object]:
+        """The launch on other memory of the same alignment, once it has run on the device."""
+        return self._handles[device].at(stream, addresses)
 
     def compile(self, target: str) -> Any:
         """Triton's `CompiledKernel` for a target that need not be here, with every pointer aligned."""

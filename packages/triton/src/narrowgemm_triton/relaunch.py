@@ -4,7 +4,7 @@ That is sound because a plan belongs to one problem, which fixes every size, str
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -15,8 +15,6 @@ import triton
 from narrowgemm.backend import Tensors
 
 from .arguments import Descriptor, Pointer
-
-Relaunch = Callable[[Tensors], None]
 
 _CACHED_ADDRESSES = 512
 
@@ -38,27 +36,32 @@ class _Call:
             self.makers.append((index, argument.pointer.name, lru_cache(_CACHED_ADDRESSES)(describe)))
         self.arguments.append(argument)
 
-    def relaunch(self) -> Relaunch:
-        """torch's allocator hands out the same few addresses again and again, so whole argument lists are kept."""
-        names = list(dict.fromkeys(name for _, name, _ in self.makers))
-        makers = [(index, names.index(name), make) for index, name, make in self.makers]
-        function, device, stream_index = self.function, self.device, self.stream_index
-        current_stream = None if stream_index is None else torch._C._cuda_getCurrentRawStream
+
+class Relaunch:
+    """torch's allocator hands out the same few addresses again and again, so whole argument lists are kept."""
+
+    def __init__(self, call: _Call) -> None:
+        self._names = names = list(dict.fromkeys(name for _, name, _ in call.makers))
+        self._device, self._takes_stream = call.device, call.stream_index is not None
+        makers = [(index, names.index(name), make) for index, name, make in call.makers]
 
         @lru_cache(_CACHED_ADDRESSES)
-        def arguments_for(stream: int | None, *addresses: int) -> tuple[Any, ...]:
-            arguments = self.arguments.copy()
+        def bound(stream: int | None, *addresses: int) -> Callable[[], object]:
+            arguments = call.arguments.copy()
             for index, position, make in makers:
                 arguments[index] = make(addresses[position])
-            if stream_index is not None:
-                arguments[stream_index] = stream
-            return tuple(arguments)
+            if call.stream_index is not None:
+                arguments[call.stream_index] = stream
+            return partial(call.function, *arguments)
 
-        def relaunch(tensors: Tensors) -> None:
-            addresses = [tensors[name].data_ptr() for name in names]
-            function(*arguments_for(current_stream and current_stream(device), *addresses))
+        self._bound = bound
 
-        return relaunch
+    def __call__(self, tensors: Tensors) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(self._device) if self._takes_stream else None
+        self._bound(stream, *[tensors[name].data_ptr() for name in self._names])()
+
+    def at(self, stream: int, addresses: Mapping[str, int]) -> Callable[[], object]:
+        return self._bound(stream, *[addresses[name] for name in self._names])
 
 
 def _describer(bound: Any) -> Callable[[int], Any]:
@@ -115,4 +118,4 @@ def relauncher(
     """`arguments` are a launch's, and `bound` is what they were on its first call."""
     known_stub = triton.__version__.startswith("3.6.") and compiled.metadata.target.backend == "cuda"
     direct = known_stub and not compiled.metadata.global_scratch_size and not compiled.metadata.profile_scratch_size
-    return (_through_stub if direct else _through_handle)(compiled, grid, arguments, bound, device).relaunch()
+    return Relaunch((_through_stub if direct else _through_handle)(compiled, grid, arguments, bound, device))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from .. import _gemm, _quantize
+from .. import _gemm, _quantize, _replay
 from ..backend.choice import choose
 from ..backend.tables import COLUMNS, VERSION, Key, Row, indexed, read_table
 from .sheets import listed
@@ -27,6 +27,7 @@ def forget_choices() -> None:
     indexed.cache_clear()
     choose.cache_clear()
     _gemm._known.clear()
+    _replay.latest.clear()
     _quantize._known.clear()
 
 

@@ -10,18 +10,18 @@ from .choice import Choice
 from .memory import empty
 from .settings import Settings, architecture, emulator
 
-_journals: ContextVar[tuple[list[Choice], ...]] = ContextVar("narrowgemm_journals", default=())
+journals: ContextVar[tuple[list[Choice], ...]] = ContextVar("narrowgemm_journals", default=())
 
 
 @contextmanager
 def journal() -> Iterator[list[Choice]]:
     """Collect the choice behind every quantize and GEMM that runs inside the block."""
     choices: list[Choice] = []
-    token = _journals.set((*_journals.get(), choices))
+    token = journals.set((*journals.get(), choices))
     try:
         yield choices
     finally:
-        _journals.reset(token)
+        journals.reset(token)
 
 
 def check_runnable(choice: Choice, device: torch.device, settings: Settings) -> None:
@@ -52,5 +52,5 @@ def run(choice: Choice, inputs: dict[str, torch.Tensor], outputs: dict[str, torc
 def _launch(choice: Choice, tensors: dict[str, torch.Tensor]) -> None:
     for launch in choice.plan.launches:
         launch(tensors)
-    for choices in _journals.get():
+    for choices in journals.get():
         choices.append(choice)
