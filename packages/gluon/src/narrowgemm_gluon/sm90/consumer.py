@@ -1,4 +1,4 @@
-"""How a prefill warpgroup gets its 64 rows of a stage: as an address, or as words that it expands."""
+"""What a prefill warpgroup waits for: its 64 rows of a stage, as an address or as words, and its turn at wgmma."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,6 +6,8 @@ from triton.experimental.gluon import language as gl
 from .fragments import STRIP
 from .left_operand import pick_up, registers
 from .ring import address_of, await_full
+
+_TURNS = gl.constexpr(14)  # the last two named barriers; Triton takes its own from 0 up
 
 
 @gluon.jit
@@ -31,3 +33,15 @@ def left_of(
     ring: gl.tuple, held: gl.tuple, scales: gl.tuple, BLOCK: gl.constexpr, GROUP: gl.constexpr, MODE: gl.constexpr
 ) -> gl.tuple:
     return held if MODE.left_is_direct else registers(ring[1], held, GROUP, BLOCK, scales, MODE)
+
+
+@gluon.jit
+def await_turn(GROUP: gl.constexpr) -> None:
+    """Left alone, the two warpgroups can fall into step, and then both add up while the matrix units idle."""
+    gl.inline_asm_elementwise("bar.sync $1, 256; // $0", "=r,n", [_TURNS + GROUP], gl.int32, False, 1)
+
+
+@gluon.jit
+def pass_turn(GROUP: gl.constexpr) -> None:
+    """The second warpgroup starts by passing."""
+    gl.inline_asm_elementwise("bar.arrive $1, 256; // $0", "=r,n", [_TURNS + 1 - GROUP], gl.int32, False, 1)

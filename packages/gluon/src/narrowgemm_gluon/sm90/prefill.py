@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from . import handoff
+from .consumer import pass_turn
 from .epilogue import load_factors, store_direct, store_staged
 from .fragments import CHUNK, STEP, STRIP, joined, part
 from .loads import prefetch_left
@@ -90,6 +91,8 @@ def _consume(
     GROUP: gl.constexpr, TILE: gl.constexpr, MODE: gl.constexpr,
 ) -> None:  # fmt: skip
     at = (gl.to_tensor(0), gl.to_tensor(0))
+    if TILE.loop == "stepwise" and GROUP == 1:
+        pass_turn(GROUP)
     for job in range(job_count(work)):
         tile, tile_corner, begin, end = locate(job, work, TILE.columns)
         matrix, row, column = tile_corner[0], tile_corner[1] + GROUP * STRIP, tile_corner[2]

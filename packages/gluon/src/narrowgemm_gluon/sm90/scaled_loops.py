@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from . import wgmma
-from .consumer import fetch, left_of, take
+from .consumer import await_turn, fetch, left_of, pass_turn, take
 from .fragments import part, zero_chunks
 from .ring import address_of, advance, await_full, release
 from .scales import RUN, accumulate, columns_at, load_run, rows_at
@@ -22,7 +22,7 @@ def stepwise(
     PANELS: gl.constexpr = 2 if TILE.columns > 192 else 1
     WIDTH: gl.constexpr = TILE.columns // PANELS
     PICKS_UP_EARLY: gl.constexpr = MODE.packed and (
-        MODE.right_bytes == 1 or TILE.columns <= 128
+        MODE.right_bytes == 1 or TILE.columns <= 144
     )  # registers permitting
     total, short, never = zero_chunks(TILE.columns, MODE), zero_chunks(WIDTH, MODE), wgmma.never(end)
     next_run = load_run(sides, corner, begin, total, MODE)
@@ -37,7 +37,9 @@ def stepwise(
             added: gl.tuple = ()
             for panel in gl.static_range(PANELS):
                 right = address_of(ring, at[0], panel * WIDTH)
+                await_turn(GROUP)
                 short = wgmma.start(left, right, short, never, None, TILE.columns, MODE)
+                pass_turn(GROUP)
                 if panel == 0:
                     rows = rows_at(run, step - first) if MODE.rows.place == "step" else ()
                     columns = columns_at(run, step - first, corner, MODE)
