@@ -66,6 +66,9 @@ def test_tile(pair, tile):
         for config in configs_of(pair, tile, m, n, k):
             run(a, w, config, torch.bfloat16, bias=bias)
 
+    for m in range(tile.columns // 2, tile.columns, tile.columns // 8) if isinstance(tile, DecodeTile) else ():
+        run(*operands(pair, m, 72, 1152), Decode(tile))
+
     w = operands(pair, 1, 135, 640)[1]
     a = one_hot(pair.a, 640)
     y = run(a, w, configs_of(pair, tile, 640, 135, 640)[0])

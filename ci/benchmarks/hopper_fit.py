@@ -17,7 +17,19 @@ from narrowgemm_gluon.sm90.heuristic import legal
 from .hopper_cases import ROWS, SHAPES, tokens_for
 
 PAIRS = {cost.family(pair.mode): pair for pair in reversed(MAIN_PAIRS)}
-_FITTED_SHAPES = [(1024, 4096), (6144, 768), (3584, 18944), (5120, 5120), (7168, 2048), (8192, 3584), *SHAPES[::-1]]
+_NEAR_ONE = ("start", "launch", "memory", "streaming")
+_NUDGE = 1e-5
+_PARTLY_FILLING = [(5632, 3584), (6656, 4608), (4608, 3072)]  # with few tokens, a tile for most processors
+_FITTED_SHAPES = [
+    *_PARTLY_FILLING,
+    (1024, 4096),
+    (6144, 768),
+    (3584, 18944),
+    (5120, 5120),
+    (7168, 2048),
+    (8192, 3584),
+    *SHAPES[::-1],
+]
 _FITTED_TOKENS = (4, 8, 12, 17, 24, 33, 40, 56, 65, 80, 96, 128, 140, 176, 220, 280, 320, 420, 600, 900, 1500, 2500)
 
 
@@ -27,6 +39,8 @@ def _formats(pair):
 
 def _is_fitted(shape, m):
     """The shipped shapes have cases already, so they take every other M."""
+    if shape in _PARTLY_FILLING:
+        return m <= 176
     return shape not in SHAPES or (SHAPES.index(shape) + _FITTED_TOKENS.index(m)) % 2 == 0
 
 
@@ -52,25 +66,32 @@ def fit_family(pair, records):
         cases += [(problem, timed)] if timed else []
     mode, rates = pair.mode, defaultdict(lambda: 0.05)
 
-    def misfits(logarithms=None):
-        """Errors within a case matter more than its level, and those of fast configs most."""
-        rates.update({} if logarithms is None else zip(rates, np.exp(logarithms).tolist(), strict=True))
-        errors = []
+    def misfits(logarithms):
+        """For each column of trial rates. Errors within a case matter more than its level, and fast configs' most."""
+        trials, errors = dict(zip(rates, np.exp(logarithms), strict=True)), []
         for problem, timed in cases:
-            times = np.array(list(timed.values()))
-            error = np.log([cost.microseconds(problem, mode, config, rates) for config in timed] / times)
+            times = np.array(list(timed.values()))[:, None]
+            error = np.log([cost.microseconds(problem, mode, config, trials) for config in timed] / times)
             weights = (times.min() / times) ** 3
-            errors += [weights * (error - 0.7 * np.average(error, weights=weights))]
+            errors += [weights * (error - 0.7 * np.average(error, 0, weights[:, 0]))]
         return np.concatenate(errors)
 
-    misfits()
+    def slopes(logarithms):
+        errors = misfits(logarithms[:, None] + _NUDGE * np.eye(len(rates), len(rates) + 1))
+        return (errors[:, :-1] - errors[:, -1:]) / _NUDGE
+
+    for problem, timed in cases:  # names the rates
+        for config in timed:
+            cost.microseconds(problem, mode, config, rates)
     start = np.log(
         [
-            0.002 if "_" in name or name in ("store", "join") else 1.0 if name in ("start", "launch", "memory") else 0.2
+            0.002 if "_" in name or name in ("store", "join") else 1.0 if name.startswith(_NEAR_ONE) else 0.2
             for name in rates
         ]
     )
-    misfits(least_squares(misfits, start, bounds=(-12, 3), loss="soft_l1", f_scale=0.03, max_nfev=30).x)
+    options = {"bounds": (-12, 3), "loss": "soft_l1", "f_scale": 0.05, "max_nfev": 30}
+    best = least_squares(lambda logarithms: misfits(logarithms[:, None])[:, 0], start, slopes, **options).x
+    rates.update(zip(rates, np.exp(best).tolist(), strict=True))
     regrets = [
         timed[min(timed, key=lambda config: cost.microseconds(problem, mode, config, rates))] / min(timed.values())
         for problem, timed in cases

@@ -26,6 +26,10 @@ class DecodeTile:
     def tokens(self) -> int:
         return STRIP if self.swapped else self.columns
 
+    def eighths(self, problem: GemmProblem) -> int | None:
+        """How much of the tokens is loaded, since TMA is slow to fill lines past M. None if it is always all."""
+        return None if self.swapped or self.columns == 8 else max(4, min(8, ceil_div(8 * problem.m, self.columns)))
+
     def count(self, problem: GemmProblem) -> int:
         return _count(problem, STRIP, self.columns, self.swapped)
 

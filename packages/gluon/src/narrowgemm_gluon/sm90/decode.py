@@ -17,6 +17,20 @@ from .scales import accumulate, columns_at, load_run, rows_at
 
 
 @gluon.jit
+def _expect(
+    full: gl.shared_memory_descriptor, eighths: gl.tensor, wanted: gl.tensor,
+    LEFT: gl.constexpr, RIGHT: gl.constexpr, TRIED: gl.constexpr,
+) -> None:  # fmt: skip
+    """LEFT bytes and 4 to 8 eighths of RIGHT. Gluon takes only a constant, so each count has a branch."""
+    if TRIED == 4:
+        mbarrier.expect(full, LEFT + RIGHT // 2, wanted)
+    elif eighths == TRIED:
+        mbarrier.expect(full, LEFT + RIGHT * TRIED // 8, wanted)
+    else:
+        _expect(full, eighths, wanted, LEFT, RIGHT, TRIED - 1)
+
+
+@gluon.jit
 def _fill(
     left: gl.tuple,
     right: gl.tuple,
@@ -30,7 +44,12 @@ def _fill(
     COLUMNS: gl.constexpr = ring[2].shape[1]
     STEPS: gl.constexpr = ring[2].shape[2] // STEP
     full = ring[3].index(stage)
-    mbarrier.expect(full, STEPS * (STRIP * MODE.left_step_bytes + COLUMNS * STEP * MODE.right_bytes), wanted)
+    LEFT: gl.constexpr = STEPS * STRIP * MODE.left_step_bytes
+    RIGHT: gl.constexpr = STEPS * COLUMNS * STEP * MODE.right_bytes
+    if len(right) == 2:
+        mbarrier.expect(full, LEFT + RIGHT, wanted)
+    else:
+        _expect(full, right[2], wanted, LEFT, RIGHT, 8)
     load_left(left, ring, stage, full, corner, step, wanted, MODE)
     tma_load(right[0], [corner[0] * right[1] + corner[2], step * STEP], full, ring[2].index(stage), wanted)
 
@@ -70,20 +89,24 @@ def _add_parts(parts: gl.tensor, count: gl.tensor, like: gl.tensor) -> gl.tensor
     return total
 
 
-@gluon.jit(do_not_specialize=["left_lines", "right_lines", "rows", "columns", "K", "ahead"])
+@gluon.jit(do_not_specialize=["left_lines", "right_lines", "rows", "columns", "K", "eighths", "ahead"])
 def decode_gemm(
     left_data: gl.tensor, left_tiles: tma.tensor_descriptor, offsets: tma.tensor_descriptor, left_lines: gl.tensor,
     right_tiles: tma.tensor_descriptor, right_lines: gl.tensor,
     row_scales: gl.tensor, row_strides: gl.tuple, column_scales: gl.tensor, column_strides: gl.tuple,
     biases: gl.tensor, bias_strides: gl.tuple, out: gl.tensor, out_strides: gl.tuple,
     scratch: gl.tensor, rows: gl.tensor, columns: gl.tensor, K: gl.tensor, MODE: gl.constexpr,
-    ahead: gl.tensor, STAGES: gl.constexpr,
+    eighths: gl.tensor, ahead: gl.tensor, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (tiles, parts of K). A stage is at most 512 of K, so a short sum is never longer."""
+    """The grid is (tiles, parts of K). A stage is at most 512 of K, so a short sum is never longer.
+
+    Given `eighths`, `right_tiles` loads only that much of a tile. The rest feeds outputs that are not stored.
+    """
     COLUMNS: gl.constexpr = right_tiles.block_shape[0]
     STEPS: gl.constexpr = right_tiles.block_shape[1] // STEP
     TOKENS: gl.constexpr = STRIP if MODE.swapped else COLUMNS
-    left, right = (left_tiles, left_tiles if offsets is None else offsets, left_lines), (right_tiles, right_lines)
+    left = (left_tiles, left_tiles if offsets is None else offsets, left_lines)
+    right = (right_tiles, right_lines) + (() if eighths is None else (eighths,))
     sides = ((row_scales, row_strides, rows), (column_scales, column_strides, columns), K)
     bias = () if biases is None else (biases, bias_strides, columns if MODE.swapped else rows)
     tile, part, splits = gl.program_id(0), gl.program_id(1), gl.num_programs(1)

@@ -150,15 +150,16 @@ def _shared_tail(
 
 
 def _decode(problem: GemmProblem, mode: Mode, config: Decode, left: _Side, right: _Side, parts: Pointer) -> Launch:
-    tile = config.tile
+    tile, eighths = config.tile, config.tile.eighths(problem)
+    columns, between = right.tiles(tile.columns, tile.steps)
     arguments = (
         *_left(problem, left, 1, tile.steps),
-        *right.tiles(tile.columns, tile.steps),
+        *(Box(**vars(columns), lines=tile.columns * (eighths or 8) // 8), between),
         *_shared_tail(problem, left, right, _direct_out(problem, tile.swapped), parts, mode),
-        *(config.ahead, tile.stages),
+        *(eighths, config.ahead, tile.stages),
     )
     grid = (tile.count(problem), config.splits)
-    return Launch(decode_gemm, grid, arguments, {"num_warps": 4, "launch_pdl": config.overlap})
+    return BoxedLaunch(decode_gemm, grid, arguments, {"num_warps": 4, "launch_pdl": config.overlap})
 
 
 def _prefill(problem: GemmProblem, mode: Mode, config: Prefill, left: _Side, right: _Side, parts: Pointer) -> Launch:
