@@ -5,7 +5,7 @@ That leaves little more than the allocations and the driver's own time, so two l
 
 from collections.abc import Callable, Hashable, Mapping
 from functools import lru_cache
-from typing import Protocol, runtime_checkable
+from typing import Protocol, cast, runtime_checkable
 
 import torch
 
@@ -18,7 +18,7 @@ from .backend.running import journals
 from .backend.settings import current_settings
 
 # Dynamo's check of tensors' classes, devices, types, sizes and strides, in one call.
-_Guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+_Guards = torch._C._dynamo.guards.TensorGuards
 _CACHED_ADDRESSES = 512
 
 Tensors = tuple[torch.Tensor, ...]
@@ -40,7 +40,8 @@ class Replay:
         self.result = (tuple(out.shape), out.stride(), out.dtype)
         self.scratch = [((size,), (1,), torch.uint8) for size in choice.plan.scratch.values()]
         self.admits: Callable[..., bool] = lambda *inputs: False
-        names, device, launches = (*inputs, "out", *choice.plan.scratch), self.device, choice.plan.launches
+        names, device = (*inputs, "out", *choice.plan.scratch), self.device
+        launches = cast(tuple[Rebindable, ...], choice.plan.launches)
         offsets = [tensor.data_ptr() % ALIGNMENT for tensor in inputs.values()]
 
         @lru_cache(_CACHED_ADDRESSES)  # torch's allocator hands out the same few addresses again and again
@@ -48,7 +49,7 @@ class Replay:
             if any(address % ALIGNMENT != offset for address, offset in zip(addresses, offsets, strict=False)):
                 return ()
             named = dict(zip(names, addresses, strict=True))
-            return tuple(launch.at(device, stream, named) for launch in launches if isinstance(launch, Rebindable))
+            return tuple(launch.at(device, stream, named) for launch in launches)
 
         self.launches_at = launches_at
 

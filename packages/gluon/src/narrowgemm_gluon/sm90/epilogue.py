@@ -43,7 +43,7 @@ def finish(total: gl.tensor, factors: gl.tuple, MODE: gl.constexpr) -> gl.tensor
     COLUMNS: gl.constexpr = MODE.columns
     ACTIVATION: gl.constexpr = MODE.activation
     y, last = total.to(gl.float32), 1.0
-    column = values(factors[1], COLUMNS) if COLUMNS.place == "after" else 1.0
+    column: gl.tensor = values(factors[1], COLUMNS) if COLUMNS.place == "after" else 1.0
     if ROWS.place == "after" and COLUMNS.place == "after":
         # An extreme row scale is applied in two parts, so that only a true overflow gives infinity.
         row = values(factors[0], ROWS)

@@ -82,10 +82,10 @@ class Mode:
         return math.ceil((128 - self.grain + self.width) / 128)
 
     def for_tile(self, columns: int, swapped: bool = False) -> "Mode":
-        if not swapped:
-            return replace(self, width=columns)
-        sides = {"left": self.right, "right": self.left, "rows": self.columns, "columns": self.rows}
-        return replace(self, **sides, swapped=True, width=columns)
+        mode = replace(self, width=columns, swapped=swapped)
+        return (
+            replace(mode, left=self.right, right=self.left, rows=self.columns, columns=self.rows) if swapped else mode
+        )
 
 
 def unsupported_scales(operand: Operand) -> bool:

@@ -21,9 +21,8 @@ def stepwise(
     """
     PANELS: gl.constexpr = 2 if TILE.columns > 192 else 1
     WIDTH: gl.constexpr = TILE.columns // PANELS
-    PICKS_UP_EARLY: gl.constexpr = MODE.packed and (
-        MODE.right_bytes == 1 or TILE.columns <= 144
-    )  # registers permitting
+    # Wider tiles of 16-bit operands have no registers for the next step's words.
+    PICKS_UP_EARLY: gl.constexpr = MODE.packed and (MODE.right_bytes == 1 or TILE.columns <= 144)
     total, short, never = zero_chunks(TILE.columns, MODE), zero_chunks(WIDTH, MODE), wgmma.never(end)
     next_run = load_run(sides, corner, begin, total, MODE)
     await_full(ring, at, True)
