@@ -17,7 +17,7 @@ from narrowgemm_gluon.sm90.heuristic import legal
 from .hopper_cases import ROWS, SHAPES, tokens_for
 
 PAIRS = {cost.family(pair.mode): pair for pair in reversed(MAIN_PAIRS)}
-_NEAR_ONE = ("start", "launch", "memory", "streaming")
+_NEAR_ONE = ("start", "launch", "memory", "streaming", "l2", "latency", "stage")
 _NUDGE = 1e-5
 _PARTLY_FILLING = [(5632, 3584), (6656, 4608), (4608, 3072)]  # with few tokens, a tile for most processors
 _FITTED_SHAPES = [
@@ -85,7 +85,7 @@ def fit_family(pair, records):
             cost.microseconds(problem, mode, config, rates)
     start = np.log(
         [
-            0.002 if "_" in name or name in ("store", "join") else 1.0 if name.startswith(_NEAR_ONE) else 0.2
+            0.002 if "_" in name or name in ("store", "join", "absent") else 1.0 if name.startswith(_NEAR_ONE) else 0.2
             for name in rates
         ]
     )

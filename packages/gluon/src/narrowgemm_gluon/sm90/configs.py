@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from narrowgemm.backend import GemmProblem
 from narrowgemm_formats import ceil_div
 
+from .modes import Mode
 from .strips import STEP, STRIP
 
 
@@ -26,9 +27,10 @@ class DecodeTile:
     def tokens(self) -> int:
         return STRIP if self.swapped else self.columns
 
-    def eighths(self, problem: GemmProblem) -> int | None:
-        """How much of the tokens is loaded, since TMA is slow to fill lines past M. None if it is always all."""
-        return None if self.swapped or self.columns == 8 else max(4, min(8, ceil_div(8 * problem.m, self.columns)))
+    def eighths(self, problem: GemmProblem, mode: Mode) -> int | None:
+        """How much of the tokens is loaded, or None for all. It spares TMA slow lines past M, at 3% for a branch."""
+        needed = ceil_div(8 * problem.m, self.columns)
+        return max(4, needed) if needed < 8 and self.columns * mode.right_bytes >= 64 and not self.swapped else None
 
     def count(self, problem: GemmProblem) -> int:
         return _count(problem, STRIP, self.columns, self.swapped)

@@ -38,9 +38,9 @@ def fitted_rates(family: str) -> Rates:
     return rates
 
 
-def _overlapped(first: float, second: float) -> float:
-    """Two limits that nearly meet cost more than the greater."""
-    combined: float = (first**6 + second**6) ** (1 / 6)
+def _overlapped(*limits: float) -> float:
+    """Limits that nearly meet cost more than the greatest."""
+    combined: float = sum(limit**6 for limit in limits) ** (1 / 6)
     return combined
 
 
@@ -51,43 +51,42 @@ def _memory_time(problem: GemmProblem, mode: Mode) -> float:
 
 def _decode(problem: GemmProblem, mode: Mode, config: Decode, rates: Rates) -> float:
     tile, blocks = config.tile, config.tile.count(problem) * config.splits
-    columns, each, name = (
-        tile.columns,
-        ceil_div(blocks, problem.processors),
-        f"{tile.columns}x{tile.steps}x{tile.stages}",
-    )
-    fit = SHARED_BYTES // (tile.stages * tile.steps * stage_bytes(mode, STRIP, columns))
-    waves = ceil_div(each, min(fit, _MOST_RESIDENT))
-    steps = ceil_div(tile.groups(problem), config.splits) * tile.steps
-    absent = (
-        max(0, tile.tokens * (tile.eighths(problem) or 8) // 8 - problem.m) * mode.right_bytes
-    )  # lines that TMA fills
-    alone = _overlapped(rates[f"alone{name}"], absent * rates["absent_alone"])
-    # A block that starts early can land beside another while a processor stays empty.
-    doubled = rates["doubled"] * (fit > each) * blocks / problem.processors / each
-    crowded = rates[f"crowded{name}"] * (each + doubled + rates["spread"] * blocks / problem.processors)
-    filling = absent * (each * rates["absent_each"] + blocks / problem.processors * rates["absent_all"])
-    memory = _memory_time(problem, mode) * rates["memory"]
-    loop = _overlapped(_overlapped(steps * waves * alone, steps * (crowded + filling)), memory)
+    columns, name = tile.columns, f"{tile.columns}x{tile.steps}x{tile.stages}"
+    each, mean = ceil_div(blocks, problem.processors), blocks / problem.processors
+    fit = min(SHARED_BYTES // (tile.stages * tile.steps * stage_bytes(mode, STRIP, columns)), _MOST_RESIDENT)
+    waves, steps = ceil_div(each, fit), ceil_div(tile.groups(problem), config.splits) * tile.steps
+    # TMA is slow to fill lines past M, and steps past K.
+    absent = max(0, tile.tokens * (tile.eighths(problem, mode) or 8) // 8 - problem.m) * mode.right_bytes
+    overhang = (tile.groups(problem) * tile.steps - problem.k / STEP) * mean / config.splits
+    # With room to spare, blocks start early, and one can land beside another while a processor stays empty.
+    early = fit > each
+    crowded = rates[f"crowded{name}"] * (each + rates["doubled"] * early * mean / each + rates["spread"] * mean)
+    working = steps * _overlapped(waves * rates[f"alone{name}"], crowded + absent * mean * rates["absent"])
+    through_l2 = mean * problem.k / config.splits * stage_bytes(mode, STRIP, columns) / 1e7 * rates["l2"]
+    loop = _overlapped(working, through_l2, _memory_time(problem, mode) * rates["memory"])
+    start = rates[f"start{name}"] + rates["late"] * (not early) + rates["wave"] * (waves - 1)
     store = each * columns * rates["store_swapped" if tile.swapped else "store"]
     handoff = rates["handoff"] + columns * (rates["handoff_column"] * each + rates["handoff_part"] * config.splits)
-    return rates[f"start{name}"] + waves * rates["wave"] + store + loop + handoff * (config.splits > 1)
+    return start + loop + overhang * rates["overhang"] + store + handoff * (config.splits > 1)
 
 
 def _prefill(problem: GemmProblem, mode: Mode, config: Prefill, rates: Rates) -> float:
-    tile = config.tile
+    tile, step_bytes = config.tile, stage_bytes(mode, 2 * STRIP, config.tile.columns)
     whole = ceil_div(tile.count(problem) - config.split, config.blocks)
     shared = ceil_div(config.split * tile.groups(problem), config.blocks)
-    # Blocks that are at different K no longer share their reads of the L2, and a busier card clocks lower.
+    active = min(1, (config.blocks if config.split else tile.count(problem) / whole) / problem.processors)
+    # A busier card clocks lower. Weights that few tiles share come from memory, with only the ring to hide the wait.
+    multiplying = rates[f"{tile.loop}{tile.columns}"] * (1 + rates["busy"] * active)
+    waiting = rates["latency"] / tile.stages / ceil_div(problem.m, tile.tokens) ** 0.25
+    step = _overlapped(multiplying, waiting, rates["stage"] * active * step_bytes / 1e5)
+    # Blocks that are at different K no longer share their reads of the L2, least of all where those overflow it.
     uneven = config.blocks % max(config.split, 1) != 0
-    footprint = min(config.split, config.blocks) * problem.k / STEP * stage_bytes(mode, 2 * STRIP, tile.columns)
-    spilled = min(2, footprint / _L2_BYTES / 8) * (1 + (config.split > config.blocks))
-    apart = 1 + (rates[f"apart{tile.columns}"] + rates["apart_spilled"] * spilled**2) * uneven
+    overflow = min(2, min(config.split, config.blocks) * problem.k / STEP * step_bytes / _L2_BYTES / 8)
+    overflow *= 1 + (config.split > config.blocks)
+    apart = 1 + (rates[f"apart{tile.columns}"] + rates["apart_overflowing"] * overflow**2) * uneven
     drifting = rates["drift"] * min(whole, 1) * (0 < config.split < config.blocks)
-    busy = 1 + rates["busy"] * min(1, tile.count(problem) / max(whole, 1) / problem.processors + (config.split > 0))
-    step = rates[f"{tile.loop}{tile.columns}"] * busy
-    loading = _memory_time(problem, mode) * rates["streaming"]
-    loop = _overlapped(((whole + drifting) * tile.groups(problem) + shared * apart) * tile.steps * step, loading)
+    steps = ((whole + drifting) * tile.groups(problem) + shared * apart) * tile.steps
+    loop = _overlapped(steps * step, _memory_time(problem, mode) * rates["streaming"])
     stores = (whole + ceil_div(config.split, config.blocks)) * rates[f"epilogue{tile.columns}"]
     parts = ceil_div(config.blocks, config.split) if config.split else 0
     join = rates["join"] + rates["join_part"] * parts + rates["join_uneven"] * uneven

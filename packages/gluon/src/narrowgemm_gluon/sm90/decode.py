@@ -21,7 +21,7 @@ def _expect(
     full: gl.shared_memory_descriptor, eighths: gl.tensor, wanted: gl.tensor,
     LEFT: gl.constexpr, RIGHT: gl.constexpr, TRIED: gl.constexpr,
 ) -> None:  # fmt: skip
-    """LEFT bytes and 4 to 8 eighths of RIGHT. Gluon takes only a constant, so each count has a branch."""
+    """LEFT bytes and 4 to 7 eighths of RIGHT. Gluon takes only a constant, so each count has a branch."""
     if TRIED == 4:
         mbarrier.expect(full, LEFT + RIGHT // 2, wanted)
     elif eighths == TRIED:
@@ -49,7 +49,7 @@ def _fill(
     if len(right) == 2:
         mbarrier.expect(full, LEFT + RIGHT, wanted)
     else:
-        _expect(full, right[2], wanted, LEFT, RIGHT, 8)
+        _expect(full, right[2], wanted, LEFT, RIGHT, 7)
     load_left(left, ring, stage, full, corner, step, wanted, MODE)
     tma_load(right[0], [corner[0] * right[1] + corner[2], step * STEP], full, ring[2].index(stage), wanted)
 

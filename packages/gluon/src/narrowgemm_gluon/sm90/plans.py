@@ -150,7 +150,7 @@ def _shared_tail(
 
 
 def _decode(problem: GemmProblem, mode: Mode, config: Decode, left: _Side, right: _Side, parts: Pointer) -> Launch:
-    tile, eighths = config.tile, config.tile.eighths(problem)
+    tile, eighths = config.tile, config.tile.eighths(problem, mode)
     columns, between = right.tiles(tile.columns, tile.steps)
     arguments = (
         *_left(problem, left, 1, tile.steps),
