@@ -86,7 +86,13 @@ def _prefill(problem: GemmProblem, mode: Mode, config: Prefill, rates: Rates) ->
     apart = 1 + (rates[f"apart{tile.columns}"] + rates["apart_overflowing"] * overflow**2) * uneven
     drifting = rates["drift"] * min(whole, 1) * (0 < config.split < config.blocks)
     steps = ((whole + drifting) * tile.groups(problem) + shared * apart) * tile.steps
-    loop = _overlapped(steps * step, _memory_time(problem, mode) * rates["streaming"])
+    # Then each tile along M may also read its weights from memory anew.
+    streaming = _memory_time(problem, mode)
+    evicted = uneven * min(
+        1, streaming * _MEMORY_BYTES_PER_MICROSECOND * config.split / tile.count(problem) / _L2_BYTES
+    )
+    rereads = evicted * min(2, ceil_div(problem.m, tile.tokens) - 1) * rates["reread"]
+    loop = _overlapped(steps * step, streaming * (rates["streaming"] + rereads))
     stores = (whole + ceil_div(config.split, config.blocks)) * rates[f"epilogue{tile.columns}"]
     parts = ceil_div(config.blocks, config.split) if config.split else 0
     join = rates["join"] + rates["join_part"] * parts + rates["join_uneven"] * uneven
