@@ -56,6 +56,7 @@ def record(path):
             except Exception as error:
                 traceback.print_exc()
                 write("failure", {"job": " ".join(map(str, (job.func.__name__, *job.args))), "error": repr(error)})
+        write("end", {})
 
 
 def main():

@@ -112,6 +112,8 @@ def _boundaries(records):
         if found := [case for case in records if case["mode"] == str(row)]:
             worst, mean = max(found, key=lambda case: case["regret"]), geometric_mean(c["regret"] for c in found)
             rows.append([row, len(found), f"{mean:.2f}", _shown(worst["regret"], worst["regret"] <= 1.15), worst["m"]])
+        else:
+            rows.append([row, 0, "", "**not measured**", ""])
     return _table(rows, "Mode", "Values of M", "Mean", "Worst (1.15)", "Its M")
 
 
@@ -154,6 +156,8 @@ def report(records, source):
     parts = [
         "# Speed on Hopper",
         *["**Stale: the kernels' source has changed since this run.**"] * (run["source"] != source),
+        *[f"**The run was stopped early, during `{records[-1].get('mode')}` in its `{records[-1]['kind']}` stage.**"]
+        * (not kinds["end"]),
         *(f"**Failed:** `{failure['job']}`: `{failure['error']}`" for failure in kinds["failure"]),
         _METHOD.format(**run | {"versions": versions}),
         "## Every mode",
