@@ -20,10 +20,11 @@ def tuned(pair):
     for tile in decode_tiles(pair.mode) + prefill_tiles(pair.mode):
         m = tile.columns + 3
         a, tiles = random_operand(pair.a, (m, K), "cuda"), tile.count(pair.problem(m, N, K))
-        wide = tile in prefill_tiles(pair.mode)
-        for config in (
-            (Prefill(tile, 2), Prefill(tile, 5, tiles)) if wide else (Decode(tile, 1, 99), Decode(tile, 2, 1))
-        ):
+        if tile in prefill_tiles(pair.mode):
+            configs = [Prefill(tile, 2), Prefill(tile, 5, tiles)]
+        else:
+            configs = [Decode(tile, 1, 99), Decode(tile, 2, 1), Decode(tile, 3, 1, clustered=True)]
+        for config in configs:
             with pin(pair.kernel.name, config):
                 ng.gemm(a, w)
 

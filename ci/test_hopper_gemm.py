@@ -1,6 +1,7 @@
 """Every mode and tile of the tuned GEMMs, on a Hopper card."""
 
 from dataclasses import astuple
+from itertools import product
 
 import pytest
 import torch
@@ -8,8 +9,9 @@ import torch
 import narrowgemm as ng
 from harness import checked_gemm, exact_operand, guarded_operand, on, random_operand
 from harness.hopper import A8W4, MAIN_PAIRS, OTHER_PAIRS, operands, prepared
-from narrowgemm.backend import journal
+from narrowgemm.backend import journal, pin
 from narrowgemm.testing import check_gemm
+from narrowgemm_gluon.sm90.card import LARGEST_CLUSTER
 from narrowgemm_gluon.sm90.configs import Decode, DecodeTile, Prefill
 from narrowgemm_gluon.sm90.heuristic import schedules
 from narrowgemm_gluon.sm90.tiles import decode_tiles, prefill_tiles
@@ -32,7 +34,8 @@ def tile_cases(pairs, *marks, pick=slice(None)):
 def configs_of(pair, tile, m, n, k):
     """The tile unsplit, and under each way of splitting K, with more parts than K has too."""
     if isinstance(tile, DecodeTile):
-        return [Decode(tile, splits, ahead=4) for splits in (1, 2, 11)]
+        clusters = [Decode(tile, splits, ahead=4, clustered=True) for splits in (2, 3, 8)]
+        return [*(Decode(tile, splits, ahead=4) for splits in (1, 2, 11)), *clusters]
     problem = pair.problem(m, n, k)
     uneven = [Prefill(tile, 7, tile.count(problem))] * (tile.count(problem) * tile.groups(problem) >= 7)
     return [*schedules(tile, problem), Prefill(tile, 1), *uneven]
@@ -77,6 +80,17 @@ def test_tile(pair, tile):
     x, weight = torch.rand(16, 16384, device="cuda"), torch.rand(64, 16384)
     a = guarded_operand(x.to(pair.a) if isinstance(pair.a, torch.dtype) else ng.quantize(x, pair.a), "padded")
     run(a, prepared(pair, ng.quantize(weight, pair.w)), configs_of(pair, tile, 16, 64, 16384)[0])
+
+
+@pytest.mark.parametrize("pair", [A8W4, MAIN_PAIRS[2], MAIN_PAIRS[3]], ids=str)
+def test_a_cluster_of_any_size_gives_the_bits_of_the_same_parts_in_scratch(pair):
+    """The grid takes several waves, so blocks also run in shared memory that another cluster has just left."""
+    a, w = operands(pair, 131, 8200, 4224)
+    for tile, splits in product(decode_tiles(pair.mode), range(2, LARGEST_CLUSTER + 1)):
+        with pin(pair.kernel.name, Decode(tile, splits)):
+            expected = ng.gemm(a, w, out_dtype=torch.float32)
+        with pin(pair.kernel.name, Decode(tile, splits, clustered=True)):
+            assert torch.equal(ng.gemm(a, w, out_dtype=torch.float32), expected), (tile, splits)
 
 
 @pytest.mark.parametrize("pair", [pair for pair in MAIN_PAIRS + OTHER_PAIRS if pair.mode.packed], ids=str)

@@ -14,6 +14,7 @@ from harness import gemm_problem, quantize_problem, random_operand
 from harness.hopper import A8W4, MAIN_PAIRS, OTHER_PAIRS
 from narrowgemm.backend import kernels
 from narrowgemm_gluon.sm90.configs import Decode, DecodeTile, Prefill
+from narrowgemm_gluon.sm90.heuristic import splittings
 from narrowgemm_gluon.sm90.tiles import decode_tiles, prefill_tiles
 
 pytestmark = pytest.mark.hopper
@@ -82,28 +83,60 @@ def test_a_tile_compiles_to_wgmmas_that_are_not_serialized(pair, tile, tmp_path)
     plan = pair.kernel.plan(pair.problem(1000, 4096, 4096, bias=torch.bfloat16, activation="silu"), config)
     code = [machine_code(launch, tmp_path) for launch in plan.launches][-1]
     assert 0 < code.count("WARPGROUP.DEPBAR") < len(re.findall(r"\b[HIQ]GMMA", code))
-    if isinstance(config, Prefill):
+    ptx = plan.launches[-1].compile("sm90").asm["ptx"]
+    if isinstance(config, Decode):
+        _, exchanging = ptx.split("fence.release.sync_restrict")
+        assert not re.search(r"st\.shared|stmatrix", exchanging), "it writes over a part that other blocks read"
+    else:
         marked = r"st\.shared\S+\s+\[%r\d+\+(\d+)\], \{1515870810.*?global_smem;.*?add\.s32\s+%r\d+, %r\d+, (\d+);"
-        by_gluon, by_address = re.search(marked, plan.launches[-1].compile("sm90").asm["ptx"], re.DOTALL).groups()
+        by_gluon, by_address = re.search(marked, ptx, re.DOTALL).groups()
         assert by_gluon == by_address, "the ring is not first in shared memory"
 
 
-def test_a_prefill_launch_encodes_its_own_boxes(monkeypatch):
-    """Through the installed Triton's launcher, down to the driver's functions."""
-    pair, utils = MAIN_PAIRS[1], mock.MagicMock()
-    tile = next(tile for tile in prefill_tiles(pair.mode) if tile.columns == 80)
-    (launch,) = pair.kernel.plan(pair.problem(1000, 4112, 4096), Prefill(tile, 132)).launches
-    compiled = launch.compile("sm90")
-    for built_from_c in ("compile_module_from_src", "PyKernelArg"):
-        monkeypatch.setattr(driver, built_from_c, mock.MagicMock(), raising=False)
+def driver_calls(launch, monkeypatch):
+    """What a launch asks of the C functions beneath the installed Triton's launcher."""
+    compiled, built = launch.compile("sm90"), mock.MagicMock()
+    monkeypatch.setattr(driver, "compile_module_from_src", lambda *_, **__: built, raising=False)
+    monkeypatch.setattr(driver, "PyKernelArg", mock.MagicMock(), raising=False)
     monkeypatch.setattr(driver, "library_dirs", list)
-    monkeypatch.setattr(triton.runtime.driver, "_active", mock.Mock(utils=utils, launcher_cls=driver.CudaLauncher))
+    monkeypatch.setattr(triton.runtime.driver, "_active", mock.Mock(utils=built, launcher_cls=driver.CudaLauncher))
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
     monkeypatch.setattr(compiled, "_run", driver.CudaLauncher(compiled.src, compiled.metadata))
     monkeypatch.setattr(type(launch), "_compiled", lambda *_: compiled)
-    launch(dict.fromkeys(("a", "a_scale", "w", "w_scale", "out"), torch.empty(16, dtype=torch.uint8)))
-    boxes = [call.args[4] for call in utils.method_calls if call[0].startswith("fill_tma_descriptor")]
+    launch(dict.fromkeys(("a", "a_scale", "w", "w_scale", "out", "scratch"), torch.empty(16, dtype=torch.uint8)))
+    return built.method_calls
+
+
+def test_a_prefill_launch_encodes_its_own_boxes(monkeypatch):
+    pair = MAIN_PAIRS[1]
+    tile = next(tile for tile in prefill_tiles(pair.mode) if tile.columns == 80)
+    (launch,) = pair.kernel.plan(pair.problem(1000, 4112, 4096), Prefill(tile, 132)).launches
+    boxes = [call.args[4] for call in driver_calls(launch, monkeypatch) if call[0].startswith("fill_tma_descriptor")]
     assert boxes[:4] == [[128, 128], [4112 % 128, 128], [80, 128], [1000 % 80, 128]]
+
+
+@pytest.mark.parametrize(("clustered", "grid", "blocks"), [(True, (10, 1, 1), 3), (False, (10, 3, 1), 1)])
+def test_a_decode_launch_asks_for_its_own_clusters(clustered, grid, blocks, monkeypatch):
+    pair = MAIN_PAIRS[1]
+    plan = pair.kernel.plan(pair.problem(8, 640, 4096), Decode(decode_tiles(pair.mode)[0], 3, clustered=clustered))
+    assert bool(plan.scratch) != clustered
+    (arguments,) = [call.args for call in driver_calls(*plan.launches, monkeypatch) if call[0] == "launch"]
+    assert arguments[:3] == grid
+    assert (4, blocks, plan.launches[0].compile("sm90").metadata.shared) in arguments
+
+
+@pytest.mark.parametrize(
+    ("tiles", "expected"),
+    [
+        (9, [(1, False), (8, True), (14, False), (16, False)]),
+        (33, [(1, False), (3, True), (4, False), (6, True), (8, False), (8, True), (12, False)]),
+        (64, [(1, False), (2, True), (3, True), (4, False), (5, True), (6, False)]),
+        (200, [(1, False)]),
+    ],
+)
+def test_parts_meet_in_scratch_only_where_no_cluster_of_as_many_fits(tiles, expected):
+    ways = splittings(decode_tiles(A8W4.mode)[0], A8W4.problem(1, 64 * tiles, 16384), A8W4.mode)
+    assert [(way.splits, way.clustered) for way in ways] == expected
 
 
 @pytest.mark.parametrize(

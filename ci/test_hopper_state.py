@@ -17,11 +17,17 @@ KERNEL = A8W4.kernel.name
 pytestmark = [on("sm90"), pytest.mark.usefixtures("machine"), pytest.mark.hopper]
 
 
-def split_configs():
-    return [(5, Decode(decode_tiles(A8W4.mode)[0], 4, 4)), (300, Prefill(prefill_tiles(A8W4.mode)[0], 132, 48))]
+EACH_SPLIT = pytest.mark.parametrize(
+    ("m", "config"),
+    [
+        pytest.param(5, Decode(decode_tiles(A8W4.mode)[0], 4, 4), id="decode"),
+        pytest.param(50, Decode(decode_tiles(A8W4.mode)[3], 3, 4, clustered=True), id="clustered"),
+        pytest.param(300, Prefill(prefill_tiles(A8W4.mode)[0], 132, 48), id="prefill"),
+    ],
+)
 
 
-@pytest.mark.parametrize(("m", "config"), split_configs(), ids=["decode", "prefill"])
+@EACH_SPLIT
 def test_split_sums_give_the_same_bits_on_busy_streams_and_dirty_scratch(m, config):
     a, w = operands(A8W4, m, 2048, 8192)
     expected = checked_gemm(KERNEL, a, w, config=config)
@@ -44,7 +50,7 @@ def test_blocks_that_are_not_resident_together_still_finish():
     checked_gemm(KERNEL, a, w, config=Prefill(prefill_tiles(A8W4.mode)[0], 700, 48))
 
 
-@pytest.mark.parametrize(("m", "config"), split_configs(), ids=["decode", "prefill"])
+@EACH_SPLIT
 def test_graphs_in_one_pool_follow_their_inputs_through_a_chain(m, config):
     """Each kernel starts early, so each must wait for the activations and weights that the last one wrote."""
     x, weights = torch.randn(m, 2048, device="cuda").bfloat16(), [operands(A8W4, 1, 2048, 2048)[1] for _ in range(2)]

@@ -1,6 +1,7 @@
 """Devices, streams, graphs, tracing and compiling."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import narrowgemm as ng
 from fault_cases.operands import ones
 from harness import MACHINES, on
-from narrowgemm.backend import Plan, running, settings
+from narrowgemm.backend import Plan, pin, running, settings
 from narrowgemm.compat import aiter
 
 
@@ -61,10 +62,12 @@ def test_a_graph_captured_after_a_warm_up_is_not_empty(machine, gemms):
 def test_split_sums_share_no_memory_with_a_graphs_temporaries(machine, gemms):
     a, pool = ones("fp8_row", 4, 4096, "cuda"), torch.cuda.graph_pool_handle()
     for w in gemms(a, ones("fp8_row", 128, 4096, "cuda")):
-        assert getattr(ng.explain(a, w).config, "splits", 2) > 1
+        chosen = ng.explain(a, w)
+        assert getattr(chosen.config, "splits", 2) > 1
+        in_scratch = replace(chosen.config, clustered=False) if hasattr(chosen.config, "clustered") else chosen.config
         graphs, outputs = [torch.cuda.CUDAGraph() for _ in range(2)], [a.scale.new_empty(4, 128) for _ in range(2)]
         for graph, out in zip(graphs, outputs, strict=True):
-            with torch.cuda.graph(graph, pool=pool):
+            with pin(chosen.kernel, in_scratch), torch.cuda.graph(graph, pool=pool):
                 for size in (512, 4096, 1 << 16):
                     torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda")
                 ng.gemm(a, w, out=out)

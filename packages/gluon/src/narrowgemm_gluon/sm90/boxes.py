@@ -1,6 +1,6 @@
-"""Launches whose TMA descriptors move any number of lines, where Gluon's blocks are powers of two.
+"""Launches with what Gluon cannot express: TMA boxes of any number of lines, and clusters of lone blocks.
 
-The count lies in the descriptor that the host encodes, and not in the kernel's code.
+Both lie in what the host hands the driver, and not in the kernel's code.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,16 +22,17 @@ class Box(Descriptor):
 
 
 class _Reboxed:
-    """A compiled kernel, as far as `relauncher` looks at one, with one launch's boxes in its metadata."""
+    """A compiled kernel, as far as `relauncher` looks at one, with one launch's boxes and cluster in its metadata."""
 
-    def __init__(self, compiled: Any, arguments: Sequence[Any]) -> None:
+    def __init__(self, compiled: Any, arguments: Sequence[Any], cluster: int) -> None:
         descriptors = [argument for argument in arguments if isinstance(argument, Descriptor)]
         encodings = [
             encoding | {"block_size": [box.lines, *encoding["block_size"][1:]]} if isinstance(box, Box) else encoding
             for box, encoding in zip(descriptors, compiled.metadata.tensordesc_meta, strict=True)
         ]
         self.run, self.source = compiled.run, compiled.src
-        self.function, self.packed_metadata = compiled.function, compiled.packed_metadata
+        warps, _, shared = compiled.packed_metadata
+        self.function, self.packed_metadata = compiled.function, (warps, cluster, shared)
         self.metadata = compiled.metadata._replace(tensordesc_meta=encodings)
 
     def __getitem__(self, grid: Sequence[int]) -> Callable[..., None]:
@@ -45,12 +46,17 @@ class _Reboxed:
         return launch
 
 
+@dataclass(frozen=True, eq=False)
 class BoxedLaunch(Launch):
+    """The grid counts clusters of `cluster` blocks."""
+
+    cluster: int = 1
+
     def __call__(self, tensors: Tensors) -> None:
         device = tensors["w"].get_device()
         relaunch = self._handles.get(device)
         if relaunch is None:
             bound = self._bound(tensors)
-            kernel = _Reboxed(self._compiled(bound), self.arguments)
+            kernel = _Reboxed(self._compiled(bound), self.arguments, self.cluster)
             relaunch = self._handles[device] = relauncher(kernel, (*self.grid, 1, 1)[:3], self.arguments, bound, device)
         relaunch(tensors)

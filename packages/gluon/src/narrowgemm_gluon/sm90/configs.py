@@ -41,20 +41,25 @@ class DecodeTile:
 
 @dataclass(frozen=True)
 class Decode:
-    """Each tile is summed in `splits` parts. Before the preceding kernel ends, a block prefetches `ahead` steps."""
+    """Each tile is summed in `splits` parts, which meet in scratch or, if `clustered`, in shared memory.
+
+    Before the preceding kernel ends, a block prefetches `ahead` steps.
+    """
 
     tile: DecodeTile
     splits: int = 1
     ahead: int = 0
     overlap: bool = True
+    clustered: bool = False
 
     def handoff_bytes(self, problem: GemmProblem) -> int:
         """Each part's sums, and a counter for each tile."""
-        return (self.splits > 1) * self.tile.count(problem) * (self.splits * 4 * STRIP * self.tile.columns + 8)
+        handed_over = self.splits > 1 and not self.clustered
+        return handed_over * self.tile.count(problem) * (self.splits * 4 * STRIP * self.tile.columns + 8)
 
     def __str__(self) -> str:
         tile = f"{self.tile.columns}x{self.tile.steps}x{self.tile.stages}"
-        return f"decode {tile} splits={self.splits}" + " serial" * (not self.overlap)
+        return f"decode {tile} splits={self.splits}" + " clustered" * self.clustered + " serial" * (not self.overlap)
 
 
 @dataclass(frozen=True)

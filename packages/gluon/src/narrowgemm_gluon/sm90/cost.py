@@ -67,7 +67,13 @@ def _decode(problem: GemmProblem, mode: Mode, config: Decode, rates: Rates) -> f
     start = rates[f"start{name}"] + rates["late"] * (not early) + rates["wave"] * (waves - 1)
     store = each * columns * rates["store_swapped" if tile.swapped else "store"]
     handoff = rates["handoff"] + columns * (rates["handoff_column"] * each + rates["handoff_part"] * config.splits)
-    return start + loop + overhang * rates["overhang"] + store + handoff * (config.splits > 1)
+    return (
+        start
+        + loop
+        + overhang * rates["overhang"]
+        + store
+        + handoff * (config.splits > 1) * (0.4 if config.clustered else 1)
+    )
 
 
 def _prefill(problem: GemmProblem, mode: Mode, config: Prefill, rates: Rates) -> float:

@@ -5,10 +5,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from . import handoff
+from . import cluster, handoff
 from .compat import barrier, tma_load
 from .epilogue import load_factors, store_direct
-from .fragments import STEP, STRIP, zero_sum
+from .fragments import CHUNK, STEP, STRIP, chunks_of, joined, zero_sum
 from .left_operand import operand, pick_up
 from .loads import allocate_left, load_left, prefetch_left
 from .overlap import await_predecessor, release_successor
@@ -89,6 +89,19 @@ def _add_parts(parts: gl.tensor, count: gl.tensor, like: gl.tensor) -> gl.tensor
     return total
 
 
+@gluon.jit
+def _hand_over(total: gl.tensor, parts: gl.tensor, counter: gl.tensor, seen: gl.tensor) -> gl.tuple:
+    """Whether this block is its tile's last to end, and then the sum of all its `parts`."""
+    SIZE: gl.constexpr = STRIP * total.shape[1]
+    handoff.mark(counter, seen)
+    handoff.save(parts + gl.program_id(1) * SIZE, total)
+    last = handoff.arrives_last(counter, gl.num_programs(1))
+    if last:
+        total = _add_parts(parts, gl.num_programs(1), total)
+        handoff.wipe(counter)
+    return last, total
+
+
 @gluon.jit(do_not_specialize=["left_lines", "right_lines", "rows", "columns", "K", "eighths", "ahead"])
 def decode_gemm(
     left_data: gl.tensor, left_tiles: tma.tensor_descriptor, offsets: tma.tensor_descriptor, left_lines: gl.tensor,
@@ -98,18 +111,21 @@ def decode_gemm(
     scratch: gl.tensor, rows: gl.tensor, columns: gl.tensor, K: gl.tensor, MODE: gl.constexpr,
     eighths: gl.tensor, ahead: gl.tensor, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (tiles, parts of K). A stage is at most 512 of K, so a short sum is never longer.
+    """A tile's parts of K are either a cluster's blocks, or the grid's second axis.
 
+    A stage is at most 512 of K, so a short sum is never longer.
     Given `eighths`, `right_tiles` loads only that much of a tile. The rest feeds outputs that are not stored.
     """
     COLUMNS: gl.constexpr = right_tiles.block_shape[0]
     STEPS: gl.constexpr = right_tiles.block_shape[1] // STEP
+    HALF: gl.constexpr = max(CHUNK, COLUMNS // 2)
     TOKENS: gl.constexpr = STRIP if MODE.swapped else COLUMNS
     left = (left_tiles, left_tiles if offsets is None else offsets, left_lines)
     right = (right_tiles, right_lines) + (() if eighths is None else (eighths,))
     sides = ((row_scales, row_strides, rows), (column_scales, column_strides, columns), K)
     bias = () if biases is None else (biases, bias_strides, columns if MODE.swapped else rows)
-    tile, part, splits = gl.program_id(0), gl.program_id(1), gl.num_programs(1)
+    tile, rank, clustered = cluster.place()
+    part, splits = rank + gl.program_id(1), clustered * gl.num_programs(1)
     across, down, stages = gl.cdiv(columns, COLUMNS), gl.cdiv(rows, STRIP), gl.cdiv(K, STEPS * STEP)
     corner = (tile // across // down, tile // across % down * STRIP, tile % across * COLUMNS)
     corner = pulled_back(corner, rows, columns, TOKENS, MODE)
@@ -126,18 +142,21 @@ def decode_gemm(
     for i in gl.static_range(STAGES):
         mbarrier.init(barriers.index(i), count=1)
     await_predecessor()
-    release_successor()
     for i in gl.static_range(STAGES):
         _fill(left, right, ring, gl.to_tensor(i), corner, (first + i) * STEPS, i < count, MODE)
 
     total = zero_sum(COLUMNS, MODE)
     next_run = load_run(sides, corner, first * STEPS, (total,), MODE)
-    factors = load_factors(total, corner, sides, bias, MODE)
+    owned = cluster.owned_columns(rank, clustered, COLUMNS)
+    corners = [(corner[0], corner[1], corner[2] + start) for start in (owned[0], HALF)]
+    factors = [load_factors(zero_sum(HALF, MODE), at, sides, bias, MODE) for at in corners[: COLUMNS // HALF]]
     seen = gl.to_tensor(0).to(gl.int64)
-    if splits > 1:
+    if gl.num_programs(1) > 1:
         seen = handoff.glance(counters + tile)
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
     for i in range(count):
+        if i == gl.maximum(count - STAGES, 0):  # any sooner, and its prefetch competes with these loads
+            release_successor()
         step = (first + i) * STEPS
         run, next_run = next_run, load_run(sides, corner, step + STEPS, (total,), MODE)
         mbarrier.wait(ring[3].index(stage), phase)
@@ -147,15 +166,18 @@ def decode_gemm(
         phase ^= (stage == STAGES - 1).to(gl.int32)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 
-    finishes = splits == 1
-    if splits > 1:
+    finishes = gl.num_programs(1) == 1
+    if gl.num_programs(1) > 1:
         parts += tile.to(gl.int64) * splits * STRIP * COLUMNS
-        handoff.mark(counters + tile, seen)
-        handoff.save(parts + part * STRIP * COLUMNS, total)
-        finishes = handoff.arrives_last(counters + tile, splits)
-        if finishes:
-            total = _add_parts(parts, splits, total)
-            handoff.wipe(counters + tile)
+        finishes, total = _hand_over(total, parts, counters + tile, seen)
     if finishes:
-        stored = stored_sides(sides, corner, TOKENS, MODE)
-        store_direct(out, out_strides, total, factors, corner, stored, MODE)
+        chunks, stored = chunks_of(total, MODE), stored_sides(sides, corner, TOKENS, MODE)
+        stored = (stored[0], stored[1][:2] + (gl.minimum(stored[1][2], corner[2] + owned[1]),))
+        half = chunks[: HALF // CHUNK]
+        if clustered > 1:
+            half = cluster.add_parts(chunks, clustered, owned)
+        store_direct(out, out_strides, joined(half, MODE), factors[0], corners[0], stored, MODE)
+        if clustered > 1:
+            cluster.leave()
+        elif HALF < COLUMNS:
+            store_direct(out, out_strides, joined(chunks[HALF // CHUNK :], MODE), factors[1], corners[1], stored, MODE)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from narrowgemm.backend import GemmProblem
 from narrowgemm_formats import ceil_div
 
+from .card import LARGEST_CLUSTER, clusters_held
 from .configs import Config, Decode, DecodeTile, Prefill, PrefillTile
 from .cost import family, fitted_rates, microseconds
 from .modes import Mode
@@ -21,11 +22,18 @@ _UNFITTED = 1.0  # a tile that its family was not timed with ranks behind those 
 
 
 def splittings(tile: DecodeTile, problem: GemmProblem, mode: Mode) -> list[Decode]:
-    """K whole, and in as many parts as fill the card once, twice and three times."""
-    most = min(tile.groups(problem), _MOST_HANDED_OVER // tile.columns, 16)
-    counts = {max(1, min(most, fills * problem.processors // tile.count(problem))) for fills in range(4)}
+    """K whole, and in as many parts as fill the card once, twice and three times. Clusters fill it less fully."""
+    tiles, groups, ways = tile.count(problem), tile.groups(problem), {(1, False)}
+    for fills in (1, 2, 3):
+        sizes = range(2, min(groups, LARGEST_CLUSTER) + 1)
+        size = max((size for size in sizes if clusters_held(size, fills, problem.processors) >= tiles), default=1)
+        apart = min(groups, _MOST_HANDED_OVER // tile.columns, 16, fills * problem.processors // tiles)
+        ways |= {(size, size > 1), (apart, False) if apart > size else (1, False)}
     step_bytes = problem.batch * ceil_div(problem.n, STRIP) * STRIP * mode.left_step_bytes
-    return [Decode(tile, count, max(1, _PREFETCH_BYTES // (count * step_bytes))) for count in sorted(counts)]
+    return [
+        Decode(tile, count, max(1, _PREFETCH_BYTES // (count * step_bytes)), clustered=clustered)
+        for count, clustered in sorted(ways)
+    ]
 
 
 def schedules(tile: PrefillTile, problem: GemmProblem) -> list[Prefill]:

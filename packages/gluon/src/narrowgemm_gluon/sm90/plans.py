@@ -158,8 +158,9 @@ def _decode(problem: GemmProblem, mode: Mode, config: Decode, left: _Side, right
         *_shared_tail(problem, left, right, _direct_out(problem, tile.swapped), parts, mode),
         *(eighths, config.ahead, tile.stages),
     )
-    grid = (tile.count(problem), config.splits)
-    return BoxedLaunch(decode_gemm, grid, arguments, {"num_warps": 4, "launch_pdl": config.overlap})
+    cluster, apart = (config.splits, 1) if config.clustered else (1, config.splits)
+    options = {"num_warps": 4, "launch_pdl": config.overlap}
+    return BoxedLaunch(decode_gemm, (tile.count(problem), apart), arguments, options, cluster)
 
 
 def _prefill(problem: GemmProblem, mode: Mode, config: Prefill, left: _Side, right: _Side, parts: Pointer) -> Launch:
