@@ -1,4 +1,4 @@
-"""Measure every Hopper mode beside its peers, and write reports/hopper.md. It takes two minutes once compiled."""
+"""Measure every Hopper mode beside its peers, and write reports/hopper.md. It takes five minutes once compiled."""
 
 import argparse
 import datetime
@@ -17,6 +17,7 @@ from harness.sources import source_digest
 from . import hopper_cases as cases
 from . import hopper_measure as measure
 from .hopper_plots import write_plots
+from .hopper_regrets import boundaries, surveyed
 from .hopper_report import report
 
 REPORTS = Path(__file__).parents[2] / "reports"
@@ -29,7 +30,7 @@ def _jobs():
         partial(measure.host_costs),
         *(partial(measure.gemms, row, shape) for row in cases.ROWS for shape in cases.UNSEEN_SHAPES),
         *(partial(measure.neighbours, *neighbour) for neighbour in cases.NEIGHBOURS),
-        *(partial(measure.boundaries, row, cases.UNSEEN_SHAPES[0]) for row in cases.ROWS),
+        *(partial(boundaries, row, shape) for row, shape in surveyed()),
     ]
 
 

@@ -1,5 +1,7 @@
 """What the Hopper report measures, and the targets that it is held to."""
 
+import csv
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -66,6 +68,13 @@ PREFILL = (256, 1000, 4096)
 # From Llama-3 8B, Qwen3 32B and Wan2.2 5B. The heuristic was not fitted to these.
 UNSEEN_SHAPES = [(6144, 4096), (5120, 25600), (14336, 3072)]
 UNSEEN_TOKENS = (3, 17, 48, 65, 129, 257, 700, 2049)
+MOST_SURVEYED_TOKENS = 2049
+
+MODEL_SHAPES = {
+    (int(layer["n"]), int(layer["k"]))
+    for path in (Path(__file__).parents[2] / "shapes").glob("*.csv")
+    for layer in csv.DictReader(path.read_text().splitlines())
+}
 
 QUANTIZER_SHAPES = [(4096, 7168), (32760, 5120), (16, 7168)]
 

@@ -3,6 +3,7 @@
 import argparse
 import csv
 import json
+import random
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
@@ -10,46 +11,44 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.hopper import MAIN_PAIRS
+from harness.hopper import MAIN_PAIRS, Pair
 from narrowgemm_gluon.sm90 import cost
 from narrowgemm_gluon.sm90.heuristic import legal
 
-from .hopper_cases import ROWS, SHAPES, tokens_for
+from .hopper_cases import MODEL_SHAPES, ROWS, SHAPES, tokens_for
 
 PAIRS = {cost.family(pair.mode): pair for pair in reversed(MAIN_PAIRS)}
 _NEAR_ONE = ("start", "launch", "memory", "streaming", "l2", "latency", "stage")
 _NUDGE = 1e-5
-_PARTLY_FILLING = [(5632, 3584), (6656, 4608), (4608, 3072)]  # with few tokens, a tile for most processors
-_FITTED_SHAPES = [
-    *_PARTLY_FILLING,
-    (1024, 4096),
-    (6144, 768),
-    (3584, 18944),
-    (5120, 5120),
-    (7168, 2048),
-    (8192, 3584),
-    *SHAPES[::-1],
-]
-_FITTED_TOKENS = (4, 8, 12, 17, 24, 33, 40, 56, 65, 80, 96, 128, 140, 176, 220, 280, 320, 420, 600, 900, 1500, 2500)
+_FITTED_PAIRS = [*MAIN_PAIRS, Pair("bf16_mxfp4", "mxfp8", "mxfp4")]
+_FITTED_SHAPES = 84
+_TOKEN_RANGES = ((2, 24), (16, 65), (48, 160), (128, 512), (256, 3000))
+_MOST_WEIGHTS, _MOST_PRODUCTS = 250e6, 150e9
 
 
 def _formats(pair):
     return str(pair.a).removeprefix("torch."), pair.w
 
 
-def _is_fitted(shape, m):
-    """The shipped shapes have cases already, so they take every other M."""
-    if shape in _PARTLY_FILLING:
-        return m <= 176
-    return shape not in SHAPES or (SHAPES.index(shape) + _FITTED_TOKENS.index(m)) % 2 == 0
+def _fitted_cases():
+    """Random shapes, none of them a model's in shapes/, with other values of M for each pair."""
+    generator, shapes = random.Random(0), set()
+
+    def between(low, high, multiple=1):
+        return multiple * round(low * (high / low) ** generator.random() / multiple)
+
+    while len(shapes) < _FITTED_SHAPES:
+        n, k = between(500, 60000, 128), between(500, 30000, generator.choice((128, 512)))
+        if 2e6 < n * k < _MOST_WEIGHTS and (n, k) not in shapes | MODEL_SHAPES:
+            shapes.add((n, k))
+            for pair, tokens in product(_FITTED_PAIRS, _TOKEN_RANGES):
+                yield *_formats(pair), min(between(*tokens), int(_MOST_PRODUCTS / n / k)), n, k, "fast_accum"
 
 
 def write_cases(folder):
     """The shapes of the shipped table, and further ones that only the model learns from."""
     shipped = [(*row.formats, m, *shape, "") for shape, row in product(SHAPES, ROWS) for m in tokens_for(shape)]
-    further = product(_FITTED_SHAPES, PAIRS.values(), _FITTED_TOKENS)
-    fitted = [(*_formats(pair), m, *shape, "fast_accum") for shape, pair, m in further if _is_fitted(shape, m)]
-    for name, rows in (("shipped", shipped), ("fitted", fitted)):
+    for name, rows in (("shipped", shipped), ("fitted", _fitted_cases())):
         with (folder / f"{name}.csv").open("w", newline="") as file:
             csv.writer(file).writerows([("activations", "weights", "m", "n", "k", "options"), *rows])
 

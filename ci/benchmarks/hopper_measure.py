@@ -117,24 +117,6 @@ def neighbours(a_kind, w_kind, row, shape=(4096, 4096)):
         yield {"mode": str(row._replace(a=a_kind, w=w_kind)), "beside": str(row), "m": m} | _timed(rivals, m, *shape)
 
 
-def boundaries(row, shape, most=2049):
-    """The default against the model's next five, on both sides of each M at which the default's tile changes."""
-    ours = Ours(torch.randn(shape, device="cuda", dtype=torch.bfloat16), row.a, row.w)
-    first = ours.choice(ours.activations(1))
-    tile_at = {m: first.kernel.configs(replace(first.problem, m=m))[0].tile for m in (1, *range(8, most + 8, 8))}
-    edges = [m for (m, tile), (_, after) in itertools.pairwise(tile_at.items()) if tile != after]
-    for m in sorted({side for edge in edges for side in (edge, edge + 1)}):
-        a = ours.activations(m)
-        choice = ours.choice(a)
-        configs = choice.kernel.configs(choice.problem)[:6]
-        rivals = {config: ours.calls(a, choice, config)[:12] for config in configs}
-        times = _timed(rivals, m, *shape, rounds=1)
-        if times[choice.config] > 1.1 * min(times.values()):
-            finalists = (choice.config, min(times, key=times.get))
-            times = _timed({config: rivals[config] for config in finalists}, m, *shape)
-        yield {"mode": str(row), "m": m, "regret": times[choice.config] / min(times.values())}
-
-
 def quantizers(shape):
     xs = [
         torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(cold_copies(2 * shape[0] * shape[1], 64))

@@ -7,6 +7,8 @@ from tabulate import tabulate
 
 from . import hopper_cases as cases
 
+_MOST_REGRET = 1.15
+
 _METHOD = """\
 Measured on hardware: {card}, {date}, {versions}. One command makes this page:
 `PYTHONPATH=ci python -m benchmarks.hopper`.
@@ -111,10 +113,21 @@ def _boundaries(records):
     for row in cases.ROWS:
         if found := [case for case in records if case["mode"] == str(row)]:
             worst, mean = max(found, key=lambda case: case["regret"]), geometric_mean(c["regret"] for c in found)
-            rows.append([row, len(found), f"{mean:.2f}", _shown(worst["regret"], worst["regret"] <= 1.15), worst["m"]])
+            counts = len({(case["n"], case["k"]) for case in found}), len(found)
+            rows.append([row, *counts, f"{mean:.3f}", _shown(worst["regret"], worst["regret"] <= _MOST_REGRET)])
         else:
-            rows.append([row, 0, "", "**not measured**", ""])
-    return _table(rows, "Mode", "Values of M", "Mean", "Worst (1.15)", "Its M")
+            rows.append([row, 0, 0, "", "**not measured**"])
+    return _table(rows, "Mode", "Shapes", "Cases", "Mean", f"Worst ({_MOST_REGRET})")
+
+
+def _misses(records):
+    rows = [
+        [case["mode"], _name(case), _shown(case["regret"], False), case["guess"], case["best"], f"{case['time']:.1f}"]
+        for case in sorted(records, key=lambda case: -case["regret"])
+        if case["regret"] > _MOST_REGRET
+    ]
+    count = f"The heuristic misses its target in {len(rows)} of these {len(records)} cases."
+    return [count, *[_table(rows, "Mode", "M x N x K", "Over the best", "Chosen", "Best", "Its time")] * bool(rows)]
 
 
 def _neighbours(records):
@@ -170,9 +183,13 @@ def report(records, source):
         "## Shapes that nothing was tuned for",
         f"(N, K) = {str(cases.UNSEEN_SHAPES)[1:-1]} at M = {cases.UNSEEN_TOKENS}, against 0.9 of each target.",
         _summary(gemms, cases.UNSEEN_SHAPES, 0.9),
-        f"On {cases.UNSEEN_SHAPES[0]}, the heuristic's time over the best of its first six configs, on both sides of "
-        "every M up to 2049 at which its tile changes. Each is timed once, and a gap of over 10% is timed again.",
+        "## The heuristic against our best config",
+        f"Every mode runs {cases.UNSEEN_SHAPES[0]}, and each other shape in `shapes/` that has no tuned row runs in "
+        "one mode. The model was fitted to none of them. The cases lie on both sides of every M up to "
+        f"{cases.MOST_SURVEYED_TOKENS} at which the heuristic's tile changes. As in [the tuner](../docs/tuning.md), "
+        "every config is checked and timed once, and any that lead are timed five times more beside the heuristic's.",
         _boundaries(kinds["boundaries"]),
+        *_misses(kinds["boundaries"]),
         "## Modes with no peer",
         "Microseconds at N = K = 4096, and those of the nearest mode that has a peer.",
         _neighbours(kinds["neighbours"]),
