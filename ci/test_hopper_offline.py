@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -13,8 +14,10 @@ import narrowgemm as ng
 from harness import gemm_problem, quantize_problem, random_operand
 from harness.hopper import A8W4, MAIN_PAIRS, OTHER_PAIRS
 from narrowgemm.backend import kernels
+from narrowgemm_formats import FORMATS
 from narrowgemm_gluon.sm90.configs import Decode, DecodeTile, Prefill
 from narrowgemm_gluon.sm90.heuristic import splittings
+from narrowgemm_gluon.sm90.records import BACKEND
 from narrowgemm_gluon.sm90.tiles import decode_tiles, prefill_tiles
 
 pytestmark = pytest.mark.hopper
@@ -57,6 +60,18 @@ def test_decode_scratch_is_a_few_megabytes(pair):
         problem = pair.problem(m, n, k)
         scratch = pair.kernel.plan(problem, pair.kernel.configs(problem)[0]).scratch
         assert sum(scratch.values()) < 5e6 + 2 * m * k * (pair.a == "mxfp8")
+
+
+@pytest.mark.parametrize("kernel", BACKEND.kernels, ids=lambda kernel: kernel.name)
+def test_every_tile_of_every_mode_has_measured_rates(kernel):
+    formats = [*FORMATS, "int4:e4m3fn:1x128", "int8:float32:1x128"]
+    pairs = product((*formats, torch.bfloat16, torch.float16), formats)
+    problems = [gemm_problem("sm90", a, w, 256, 2048, 4096, fast_accum=True) for a, w in pairs]
+    taken = [problem for problem in problems if not kernel.rejects(problem)]
+    assert taken
+    for problem in taken:
+        mode, ranked = kernel.mode(problem), {config.tile for config in kernel.configs(problem)}
+        assert ranked == {*decode_tiles(mode), *prefill_tiles(mode)}
 
 
 def machine_code(launch, tmp_path):

@@ -11,16 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.hopper import MAIN_PAIRS, Pair
+from harness.hopper import MAIN_PAIRS, OTHER_PAIRS, Pair
 from narrowgemm_gluon.sm90 import cost
 from narrowgemm_gluon.sm90.heuristic import legal
 
 from .hopper_cases import MODEL_SHAPES, ROWS, SHAPES, tokens_for
 
-PAIRS = {cost.family(pair.mode): pair for pair in reversed(MAIN_PAIRS)}
 _NEAR_ONE = ("start", "launch", "memory", "streaming", "l2", "latency", "stage")
 _NUDGE = 1e-5
-_FITTED_PAIRS = [*MAIN_PAIRS, Pair("bf16_mxfp4", "mxfp8", "mxfp4")]
+_FITTED_PAIRS = [*MAIN_PAIRS, Pair("bf16_mxfp4", "mxfp8", "mxfp4"), Pair("fp8_fp8", "fp8_group128", "fp8_group128")]
 _FITTED_SHAPES = 84
 _TOKEN_RANGES = ((2, 24), (16, 65), (48, 160), (128, 512), (256, 3000))
 _MOST_WEIGHTS, _MOST_PRODUCTS = 250e6, 150e9
@@ -53,22 +52,22 @@ def write_cases(folder):
             csv.writer(file).writerows([("activations", "weights", "m", "n", "k", "options"), *rows])
 
 
-def fit_family(pair, records):
-    """The rates, and for each record the time of the config that they choose over the best time."""
+def _first_guess(name):
+    if "_" in name or name in ("store", "join", "absent"):
+        return 0.002
+    return 4.0 if name == "sharpness" else 1.0 if name.startswith(_NEAR_ONE) else 0.2
+
+
+def fit_family(cases):
+    """The rates, and for each case the time of the config that they choose over the best time."""
     from scipy.optimize import least_squares
 
-    cases = []
-    for record in records:
-        problem = pair.problem(record["m"], record["n"], record["k"], fast_accum=True)
-        times = record["times"] | record["finals"]
-        timed = {config: times[str(config)] for config in legal(problem, pair.mode) if str(config) in times}
-        cases += [(problem, timed)] if timed else []
-    mode, rates = pair.mode, defaultdict(lambda: 0.05)
+    rates = defaultdict(lambda: 1.0)
 
     def misfits(logarithms):
         """For each column of trial rates. Errors within a case matter more than its level, and fast configs' most."""
         trials, errors = dict(zip(rates, np.exp(logarithms), strict=True)), []
-        for problem, timed in cases:
+        for problem, mode, timed in cases:
             times = np.array(list(timed.values()))[:, None]
             error = np.log([cost.microseconds(problem, mode, config, trials) for config in timed] / times)
             weights = (times.min() / times) ** 3
@@ -79,32 +78,35 @@ def fit_family(pair, records):
         errors = misfits(logarithms[:, None] + _NUDGE * np.eye(len(rates), len(rates) + 1))
         return (errors[:, :-1] - errors[:, -1:]) / _NUDGE
 
-    for problem, timed in cases:  # names the rates
+    for problem, mode, timed in cases:  # names the rates
         for config in timed:
             cost.microseconds(problem, mode, config, rates)
-    start = np.log(
-        [
-            0.002 if "_" in name or name in ("store", "join", "absent") else 1.0 if name.startswith(_NEAR_ONE) else 0.2
-            for name in rates
-        ]
-    )
+    start = np.log([_first_guess(name) for name in rates])
     options = {"bounds": (-12, 3), "loss": "soft_l1", "f_scale": 0.05, "max_nfev": 30}
     best = least_squares(lambda logarithms: misfits(logarithms[:, None])[:, 0], start, slopes, **options).x
     rates.update(zip(rates, np.exp(best).tolist(), strict=True))
     regrets = [
         timed[min(timed, key=lambda config: cost.microseconds(problem, mode, config, rates))] / min(timed.values())
-        for problem, timed in cases
+        for problem, mode, timed in cases
     ]
     return {name: float(f"{rate:.3g}") for name, rate in sorted(rates.items())}, regrets
 
 
-def fit(path):
-    records, fitted = defaultdict(list), {}
+def _cases_by_family(path):
+    pairs, families = {_formats(pair): pair for pair in MAIN_PAIRS + OTHER_PAIRS}, defaultdict(list)
     for record in map(json.loads, path.read_text().splitlines()):
-        records[record["activations"], record["weights"]].append(record)
+        pair, times = pairs[record["activations"], record["weights"]], record["times"] | record["finals"]
+        problem, mode = pair.problem(record["m"], record["n"], record["k"], fast_accum=True), pair.mode
+        if timed := {config: times[str(config)] for config in legal(problem, mode) if str(config) in times}:
+            families[cost.family(problem, mode)].append((problem, mode, timed))
+    return dict(sorted(families.items()))
+
+
+def fit(path):
+    families, fitted = _cases_by_family(path), {}
     with ProcessPoolExecutor() as pool:
-        fits = pool.map(fit_family, PAIRS.values(), [records[_formats(pair)] for pair in PAIRS.values()])
-    for family, (rates, regrets) in zip(PAIRS, fits, strict=True):
+        fits = pool.map(fit_family, families.values())
+    for family, (rates, regrets) in zip(families, fits, strict=True):
         fitted[family] = rates
         print(f"{family}: the choice takes {np.mean(regrets):.3f} of the best time, and {max(regrets):.2f} at worst")
     Path(cost.__file__).with_name("rates.json").write_text(json.dumps(fitted, indent=1) + "\n")

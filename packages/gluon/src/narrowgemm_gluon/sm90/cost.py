@@ -8,10 +8,13 @@ import json
 from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
+from itertools import count
+from typing import NamedTuple
 
 from narrowgemm.backend import GemmProblem
 from narrowgemm_formats import ceil_div
 
+from .card import clusters_held
 from .configs import Config, Decode, Prefill
 from .modes import Mode
 from .strips import STEP, STRIP
@@ -22,14 +25,18 @@ Rates = Mapping[str, float]
 _MEMORY_BYTES_PER_MICROSECOND = 3.0e6
 _L2_BYTES = 50e6
 _MOST_RESIDENT = 4  # blocks of one warpgroup that a processor's registers hold
+_STRAINED = 0.9
 
 
-def family(mode: Mode) -> str:
-    if mode.right_bytes == 2:
-        return "scaled16" if mode.summing == "stepwise" else "direct16"
-    return ("packed8" if mode.packed else "plain8") + {"stepwise": "_scaled", "direct": "_integer", "short": ""}[
-        mode.summing
-    ]
+def family(problem: GemmProblem, mode: Mode) -> str:
+    if mode.left_is_direct and mode.columns.place == mode.rows.place == "step" and not mode.rows.spanned:
+        return "plain8_grouped"
+    if mode.right_bytes == 1:
+        summing = {"stepwise": "_scaled", "direct": "_integer", "short": ""}[mode.summing]
+        return ("packed8" if mode.packed else "plain8") + summing
+    if mode.summing == "stepwise":
+        return "folded16" if mode.rows.place == "folded" else "scaled16"
+    return "direct16" if problem.a.element == mode.right else "widened16"
 
 
 @cache
@@ -38,9 +45,9 @@ def fitted_rates(family: str) -> Rates:
     return rates
 
 
-def _overlapped(*limits: float) -> float:
+def _overlapped(*limits: float, sharpness: float = 6) -> float:
     """Limits that nearly meet cost more than the greatest."""
-    combined: float = sum(limit**6 for limit in limits) ** (1 / 6)
+    combined: float = sum(limit**sharpness for limit in limits) ** (1 / sharpness)
     return combined
 
 
@@ -49,31 +56,67 @@ def _memory_time(problem: GemmProblem, mode: Mode) -> float:
     return weights / _MEMORY_BYTES_PER_MICROSECOND
 
 
-def _decode(problem: GemmProblem, mode: Mode, config: Decode, rates: Rates) -> float:
-    tile, blocks = config.tile, config.tile.count(problem) * config.splits
-    columns, name = tile.columns, f"{tile.columns}x{tile.steps}x{tile.stages}"
-    each, mean = ceil_div(blocks, problem.processors), blocks / problem.processors
-    fit = min(SHARED_BYTES // (tile.stages * tile.steps * stage_bytes(mode, STRIP, columns)), _MOST_RESIDENT)
-    waves, steps = ceil_div(each, fit), ceil_div(tile.groups(problem), config.splits) * tile.steps
+class _Placement(NamedTuple):
+    """Blocks to a processor: on average, on the fullest, and as many as fit at once."""
+
+    mean: float
+    each: int
+    fit: int
+    waves: int
+    strain: float
+
+
+def _place(problem: GemmProblem, mode: Mode, config: Decode) -> _Placement:
+    """`strain` is the share that the launch takes of the clusters that fit `each` deep, or 0 if any pair will do."""
+    tile, processors = config.tile, problem.processors
+    blocks, size = tile.count(problem) * config.splits, config.splits if config.clustered else 1
+    fit = min(SHARED_BYTES // (tile.stages * tile.steps * stage_bytes(mode, STRIP, tile.columns)), _MOST_RESIDENT)
+    clusters, depths = blocks // size, count(ceil_div(blocks, processors))
+    each = next(depth for depth in depths if clusters_held(size, depth, processors) >= clusters)
+    waves = ceil_div(clusters, max(1, clusters_held(size, fit, processors)))
+    strain = clusters / clusters_held(size, each, processors) * (size > 2)
+    return _Placement(blocks / processors, each, fit, waves, strain)
+
+
+def _decode_loop(problem: GemmProblem, mode: Mode, config: Decode, placement: _Placement, rates: Rates) -> float:
+    tile, (mean, each, fit, waves, _) = config.tile, placement
+    name, step_bytes = f"{tile.columns}x{tile.steps}", stage_bytes(mode, STRIP, tile.columns)
+    steps = ceil_div(tile.groups(problem), config.splits) * tile.steps
     # TMA is slow to fill lines past M, and steps past K.
     absent = max(0, tile.tokens * (tile.eighths(problem, mode) or 8) // 8 - problem.m) * mode.right_bytes
     overhang = (tile.groups(problem) * tile.steps - problem.k / STEP) * mean / config.splits
+    alone = rates[f"alone{name}"] + absent * rates["absent_alone"]
+    alone += rates["shallow"] * (tile.stages == 2) * step_bytes / 1e4
     # With room to spare, blocks start early, and one can land beside another while a processor stays empty.
-    early = fit > each
-    crowded = rates[f"crowded{name}"] * (each + rates["doubled"] * early * mean / each + rates["spread"] * mean)
-    working = steps * _overlapped(waves * rates[f"alone{name}"], crowded + absent * mean * rates["absent"])
-    through_l2 = mean * problem.k / config.splits * stage_bytes(mode, STRIP, columns) / 1e7 * rates["l2"]
-    loop = _overlapped(working, through_l2, _memory_time(problem, mode) * rates["memory"])
-    start = rates[f"start{name}"] + rates["late"] * (not early) + rates["wave"] * (waves - 1)
-    store = each * columns * rates["store_swapped" if tile.swapped else "store"]
-    handoff = rates["handoff"] + columns * (rates["handoff_column"] * each + rates["handoff_part"] * config.splits)
-    return (
-        start
-        + loop
-        + overhang * rates["overhang"]
-        + store
-        + handoff * (config.splits > 1) * (0.4 if config.clustered else 1)
-    )
+    crowded = rates[f"crowded{name}"] * (each + rates["doubled"] * (fit > each) * mean / each + rates["spread"] * mean)
+    working = steps * _overlapped(waves * alone, crowded + absent * mean * rates["absent"])
+    # Neighbouring tiles along M read the same weights together. A cluster puts other parts of K between them.
+    unshared = config.clustered and problem.m > tile.tokens
+    through_l2 = mean * problem.k / config.splits * step_bytes / 1e7 * (rates["l2"] + rates["unshared"] * unshared)
+    last_wave_gap = (waves > 1) * max(0, waves * fit / mean - 1)
+    memory = _memory_time(problem, mode) * rates["memory"] * (1 + rates["tail"] * last_wave_gap)
+    return _overlapped(working, through_l2, memory, sharpness=rates["sharpness"]) + overhang * rates["overhang"]
+
+
+def _decode(problem: GemmProblem, mode: Mode, config: Decode, rates: Rates) -> float:
+    tile, placement = config.tile, _place(problem, mode, config)
+    mean, each, fit, waves, strain = placement
+    loop = _decode_loop(problem, mode, config, placement, rates)
+    start = rates[f"start{tile.columns}x{tile.steps}"] + rates["wave"] * (waves - 1)
+    # The next kernel's blocks start early only in the room that these leave.
+    start += rates["late"] * (fit <= each) + rates["half_late"] * (2 * mean > fit)
+    store = each * tile.columns * rates["store_swapped" if tile.swapped else "store"]
+    if config.splits == 1:
+        return start + loop + store
+    way = "cluster" if config.clustered else "handoff"
+    meeting = rates[way] + tile.columns * each * rates[f"{way}_column"]
+    meeting += config.splits * (rates["member"] if config.clustered else tile.columns * rates["handoff_part"])
+    # Clusters that only just fit are put out by whichever of another kernel's blocks still run.
+    if strain > _STRAINED and fit > each:
+        meeting += loop * rates["doubling"]
+    elif strain > _STRAINED and fit > 1:
+        meeting += (rates["evicted"] + loop * rates["queueing"]) * (strain - _STRAINED) / (1 - _STRAINED)
+    return start + loop + store + meeting
 
 
 def _prefill(problem: GemmProblem, mode: Mode, config: Prefill, rates: Rates) -> float:

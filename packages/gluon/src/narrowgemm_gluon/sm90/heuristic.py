@@ -1,6 +1,5 @@
 """The legal configs for a problem, in the order of their modelled time."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from narrowgemm.backend import GemmProblem
@@ -18,7 +17,6 @@ _MOST_HANDED_OVER = 512  # columns that the last block of a decode tile adds up,
 _FEW_TOKENS = 64
 _MOST_DECODE_TOKENS = 512
 _PROMOTION_STEPS = 4
-_UNFITTED = 1.0  # a tile that its family was not timed with ranks behind those that were
 
 
 def splittings(tile: DecodeTile, problem: GemmProblem, mode: Mode) -> list[Decode]:
@@ -68,5 +66,5 @@ def legal(problem: GemmProblem, mode: Mode) -> Iterator[Config]:
 
 
 def ranked(problem: GemmProblem, mode: Mode) -> list[Config]:
-    rates = defaultdict(lambda: _UNFITTED, fitted_rates(family(mode)))
+    rates = fitted_rates(family(problem, mode))
     return sorted(legal(problem, mode), key=lambda config: microseconds(problem, mode, config, rates))
