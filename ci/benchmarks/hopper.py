@@ -1,20 +1,18 @@
-"""Measure every Hopper mode beside its peers, and write reports/hopper.md. It takes five minutes once compiled."""
+"""Measure every Hopper mode beside its peers, and write reports/hopper.md. Allow ten minutes once ours are compiled."""
 
 import argparse
 import datetime
-import json
 import sys
-import traceback
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from tqdm import tqdm
 
 from harness.sources import source_digest
 
 from . import hopper_cases as cases
+from . import hopper_log as log
 from . import hopper_measure as measure
 from .hopper_plots import write_plots
 from .hopper_regrets import boundaries, surveyed
@@ -23,14 +21,14 @@ from .hopper_report import report
 REPORTS = Path(__file__).parents[2] / "reports"
 
 
-def _jobs():
+def _stages():
     return [
-        *(partial(measure.gemms, row, shape) for row in cases.ROWS for shape in cases.SHAPES),
-        *(partial(measure.quantizers, shape) for shape in cases.QUANTIZER_SHAPES),
-        partial(measure.host_costs),
-        *(partial(measure.gemms, row, shape) for row in cases.ROWS for shape in cases.UNSEEN_SHAPES),
-        *(partial(measure.neighbours, *neighbour) for neighbour in cases.NEIGHBOURS),
-        *(partial(boundaries, row, shape) for row, shape in surveyed()),
+        [partial(measure.gemms, row, shape) for row in cases.ROWS for shape in cases.SHAPES],
+        [partial(measure.quantizers, shape) for shape in cases.QUANTIZER_SHAPES],
+        [partial(measure.host_costs)],
+        [partial(measure.gemms, row, shape) for row in cases.ROWS for shape in cases.UNSEEN_SHAPES],
+        [partial(measure.neighbours, *neighbour) for neighbour in cases.NEIGHBOURS],
+        [partial(boundaries, row, shape) for row, shape in surveyed()],
     ]
 
 
@@ -40,35 +38,18 @@ def _run():
     return {"card": torch.cuda.get_device_name(), "date": date, "source": source, "versions": versions}
 
 
-def record(path):
-    """A job that fails is recorded as such, and the others go on."""
-    torch.manual_seed(0)
-    with path.open("w", buffering=1) as file:
-
-        def write(kind, fields):
-            rounded = json.loads(json.dumps(fields), parse_float=lambda text: float(f"{float(text):.4g}"))
-            print(json.dumps({"kind": kind} | rounded), file=file)
-
-        write("run", _run())
-        for job in tqdm(_jobs(), disable=None):
-            try:
-                for fields in job():
-                    write(job.func.__name__, fields)
-            except Exception as error:
-                traceback.print_exc()
-                write("failure", {"job": " ".join(map(str, (job.func.__name__, *job.args))), "error": repr(error)})
-        write("end", {})
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--redraw", action="store_true", help="write the report from the stored times, with no card")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--redraw", action="store_true", help="write the report from the stored times, with no card")
+    how.add_argument("--resume", action="store_true", help="measure only the stages that the stored run did not finish")
     parser.add_argument("--folder", type=Path, default=REPORTS)
     arguments = parser.parse_args()
     stored = arguments.folder / "hopper.jsonl"
     if not arguments.redraw:
-        record(stored)
-    records = [json.loads(line) for line in stored.read_text().splitlines()]
+        torch.manual_seed(0)
+        log.record(stored, _run(), _stages(), arguments.resume)
+    records = log.read(stored)
     (arguments.folder / "hopper.md").write_text(report(records, source_digest("gluon", "sm90")))
     write_plots([record for record in records if record["kind"] == "gemms"], arguments.folder / "hopper.png")
     return any(record["kind"] == "failure" for record in records)

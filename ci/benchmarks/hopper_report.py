@@ -127,7 +127,8 @@ def _misses(records):
         if case["regret"] > _MOST_REGRET
     ]
     count = f"The heuristic misses its target in {len(rows)} of these {len(records)} cases."
-    return [count, *[_table(rows, "Mode", "M x N x K", "Over the best", "Chosen", "Best", "Its time")] * bool(rows)]
+    table = _table(rows, "Mode", "M x N x K", "Over the best", "Chosen", "Best", "Its time")
+    return [count] * bool(records) + [table] * bool(rows)
 
 
 def _neighbours(records):
@@ -166,13 +167,14 @@ def report(records, source):
         kinds[record["kind"]].append(record)
     run, gemms = kinds["run"][0], kinds["gemms"]
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    date = " and ".join(dict.fromkeys(part["date"] for part in kinds["run"]))
+    stopped = f"during `{records[-1].get('mode')}` in its `{records[-1]['kind']}` stage"
     parts = [
         "# Speed on Hopper",
         *["**Stale: the kernels' source has changed since this run.**"] * (run["source"] != source),
-        *[f"**The run was stopped early, during `{records[-1].get('mode')}` in its `{records[-1]['kind']}` stage.**"]
-        * (not kinds["end"]),
+        *[f"**The run was stopped early, {stopped}.** `--resume` measures the rest."] * (not kinds["end"]),
         *(f"**Failed:** `{failure['job']}`: `{failure['error']}`" for failure in kinds["failure"]),
-        _METHOD.format(**run | {"versions": versions}),
+        _METHOD.format(**run | {"versions": versions, "date": date}),
         "## Every mode",
         f"Geometric means over (N, K) = {str(cases.SHAPES)[1:-1]}. Decode is M = {cases.DECODE}. Prefill is M = "
         f"{cases.PREFILL}, and 32760 on the shapes with 13824. The shipped table has rows for these shapes.",

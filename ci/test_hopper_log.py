@@ -1,0 +1,54 @@
+"""A benchmark that was cut short goes on from its last whole stage."""
+
+from functools import partial
+
+import pytest
+
+from benchmarks import hopper_log as log
+
+RUN = {"card": "H100", "date": "2026-01-01", "source": "abc", "versions": {"torch": "2.11.0"}}
+
+
+def measured(path, ran, run=RUN, stop=None, error=KeyboardInterrupt, resume=False):
+    def gemms(case):
+        if case == stop:
+            raise error
+        ran.append(case)
+        yield {"case": case}
+
+    def boundaries(case):
+        yield from gemms(case)
+
+    stages = [
+        [partial(job, case) for case in cases] for job, cases in ((gemms, "ab"), (boundaries, "cd"), (gemms, "ef"))
+    ]
+    log.record(path, run, stages, resume)
+
+
+def stored(path):
+    return [record.get("case", record["kind"]) for record in log.read(path)]
+
+
+@pytest.mark.parametrize(("stop", "again"), [("a", "abcdef"), ("b", "abcdef"), ("d", "cdef"), ("f", "ef")])
+def test_resuming_stores_every_case_once(stop, again, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        measured(tmp_path / "log", [], stop=stop)
+    measured(tmp_path / "log", ran := [], RUN | {"date": "2026-01-02"}, resume=True)
+    assert ran == list(again)
+    assert stored(tmp_path / "log") == ["run", "run", *"abcdef", "end"]
+
+
+@pytest.mark.parametrize(("stop", "again"), [(None, ""), ("d", "cdef")])
+def test_resuming_an_ended_run_repeats_only_from_a_failure(stop, again, tmp_path):
+    measured(tmp_path / "log", [], stop=stop, error=RuntimeError)
+    measured(tmp_path / "log", ran := [], resume=True)
+    assert ran == list(again)
+    assert stored(tmp_path / "log") == ["run", "run", *"abcdef", "end"]
+
+
+@pytest.mark.parametrize("field", ["card", "source", "versions"])
+def test_times_from_another_setup_are_neither_mixed_in_nor_lost(field, tmp_path):
+    measured(tmp_path / "log", [])
+    with pytest.raises(SystemExit, match=f"the stored {field} is"):
+        measured(tmp_path / "log", [], RUN | {field: "other"}, resume=True)
+    assert stored(tmp_path / "log") == ["run", *"abcdef", "end"]
