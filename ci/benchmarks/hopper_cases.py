@@ -69,6 +69,7 @@ PREFILL = (256, 1000, 4096)
 UNSEEN_SHAPES = [(6144, 4096), (5120, 25600), (14336, 3072)]
 UNSEEN_TOKENS = (3, 17, 48, 65, 129, 257, 700, 2049)
 MOST_SURVEYED_TOKENS = 2049
+MOST_REGRET = 1.15  # the heuristic's time over that of our best config
 
 MODEL_SHAPES = {
     (int(layer["n"]), int(layer["k"]))

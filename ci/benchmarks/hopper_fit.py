@@ -1,4 +1,7 @@
-"""Tune the Hopper kernels. `cases FOLDER` writes the tuner's input, and `fit LOG` fits the cost model to its log."""
+"""Tune the Hopper kernels. `cases FOLDER` writes the tuner's input, and `fit LOG` fits the cost model to its log.
+
+`check LOG` sets the model's choices against the log's best times, with no card.
+"""
 
 import argparse
 import csv
@@ -15,7 +18,7 @@ from harness.hopper import MAIN_PAIRS, OTHER_PAIRS, Pair
 from narrowgemm_gluon.sm90 import cost
 from narrowgemm_gluon.sm90.heuristic import legal
 
-from .hopper_cases import MODEL_SHAPES, ROWS, SHAPES, tokens_for
+from .hopper_cases import MODEL_SHAPES, MOST_REGRET, ROWS, SHAPES, tokens_for
 
 _NEAR_ONE = ("start", "launch", "memory", "streaming", "l2", "latency", "stage")
 _NUDGE = 1e-5
@@ -59,7 +62,6 @@ def _first_guess(name):
 
 
 def fit_family(cases):
-    """The rates, and for each case the time of the config that they choose over the best time."""
     from scipy.optimize import least_squares
 
     rates = defaultdict(lambda: 1.0)
@@ -84,17 +86,20 @@ def fit_family(cases):
     start = np.log([_first_guess(name) for name in rates])
     options = {"bounds": (-12, 3), "loss": "soft_l1", "f_scale": 0.05, "max_nfev": 30}
     best = least_squares(lambda logarithms: misfits(logarithms[:, None])[:, 0], start, slopes, **options).x
-    rates.update(zip(rates, np.exp(best).tolist(), strict=True))
-    regrets = [
+    return {name: float(f"{rate:.3g}") for name, rate in sorted(zip(rates, np.exp(best), strict=True))}
+
+
+def regrets(cases, rates):
+    """For each case, the time of the config that the rates choose over the best time."""
+    return [
         timed[min(timed, key=lambda config: cost.microseconds(problem, mode, config, rates))] / min(timed.values())
         for problem, mode, timed in cases
     ]
-    return {name: float(f"{rate:.3g}") for name, rate in sorted(rates.items())}, regrets
 
 
-def _cases_by_family(path):
+def cases_by_family(log):
     pairs, families = {_formats(pair): pair for pair in MAIN_PAIRS + OTHER_PAIRS}, defaultdict(list)
-    for record in map(json.loads, path.read_text().splitlines()):
+    for record in map(json.loads, log.splitlines()):
         pair, times = pairs[record["activations"], record["weights"]], record["times"] | record["finals"]
         problem, mode = pair.problem(record["m"], record["n"], record["k"], fast_accum=True), pair.mode
         if timed := {config: times[str(config)] for config in legal(problem, mode) if str(config) in times}:
@@ -102,19 +107,38 @@ def _cases_by_family(path):
     return dict(sorted(families.items()))
 
 
-def fit(path):
-    families, fitted = _cases_by_family(path), {}
+def _fit_all(families):
     with ProcessPoolExecutor() as pool:
-        fits = pool.map(fit_family, families.values())
-    for family, (rates, regrets) in zip(families, fits, strict=True):
-        fitted[family] = rates
-        print(f"{family}: the choice takes {np.mean(regrets):.3f} of the best time, and {max(regrets):.2f} at worst")
+        return dict(zip(families, pool.map(fit_family, families.values()), strict=True))
+
+
+def _print_regrets(title, families, rates):
+    print(title)
+    rows = {family: regrets(cases, rates[family]) for family, cases in families.items()}
+    for name, row in (*rows.items(), ("all", np.concatenate(list(rows.values())))):
+        misses = f"{np.greater(row, MOST_REGRET).sum()} of {len(row)} over {MOST_REGRET}"
+        print(f"  {name}: the choice takes {np.mean(row):.3f} of the best time, {misses}, {max(row):.2f} at worst")
+
+
+def fit(path):
+    families = cases_by_family(path.read_text())
+    fitted = _fit_all(families)
+    _print_regrets("The new rates", families, fitted)
     Path(cost.__file__).with_name("rates.json").write_text(json.dumps(fitted, indent=1) + "\n")
+
+
+def check(path):
+    families, seen, unseen = cases_by_family(path.read_text()), defaultdict(list), defaultdict(list)
+    _print_regrets("The shipped rates", families, {family: cost.fitted_rates(family) for family in families})
+    for family, cases in families.items():
+        for problem, *rest in cases:
+            (unseen if (problem.n, problem.k) in SHAPES else seen)[family].append((problem, *rest))
+    _print_regrets("The report's shapes, with rates fitted to the others alone", unseen, _fit_all(seen))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("step", choices=["cases", "fit"])
+    parser.add_argument("step", choices=["cases", "fit", "check"])
     parser.add_argument("path", type=Path)
     arguments = parser.parse_args()
-    {"cases": write_cases, "fit": fit}[arguments.step](arguments.path)
+    {"cases": write_cases, "fit": fit, "check": check}[arguments.step](arguments.path)

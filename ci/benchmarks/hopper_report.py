@@ -7,8 +7,6 @@ from tabulate import tabulate
 
 from . import hopper_cases as cases
 
-_MOST_REGRET = 1.15
-
 _METHOD = """\
 Measured on hardware: {card}, {date}, {versions}. One command makes this page:
 `PYTHONPATH=ci python -m benchmarks.hopper`.
@@ -114,17 +112,17 @@ def _boundaries(records):
         if found := [case for case in records if case["mode"] == str(row)]:
             worst, mean = max(found, key=lambda case: case["regret"]), geometric_mean(c["regret"] for c in found)
             counts = len({(case["n"], case["k"]) for case in found}), len(found)
-            rows.append([row, *counts, f"{mean:.3f}", _shown(worst["regret"], worst["regret"] <= _MOST_REGRET)])
+            rows.append([row, *counts, f"{mean:.3f}", _shown(worst["regret"], worst["regret"] <= cases.MOST_REGRET)])
         else:
             rows.append([row, 0, 0, "", "**not measured**"])
-    return _table(rows, "Mode", "Shapes", "Cases", "Mean", f"Worst ({_MOST_REGRET})")
+    return _table(rows, "Mode", "Shapes", "Cases", "Mean", f"Worst ({cases.MOST_REGRET})")
 
 
 def _misses(records):
     rows = [
         [case["mode"], _name(case), _shown(case["regret"], False), case["guess"], case["best"], f"{case['time']:.1f}"]
         for case in sorted(records, key=lambda case: -case["regret"])
-        if case["regret"] > _MOST_REGRET
+        if case["regret"] > cases.MOST_REGRET
     ]
     count = f"The heuristic misses its target in {len(rows)} of these {len(records)} cases."
     table = _table(rows, "Mode", "M x N x K", "Over the best", "Chosen", "Best", "Its time")
