@@ -165,8 +165,8 @@ import torch, safetensors.torch, narrowgemm as ng
 safetensors.torch.save_file({"proj.weight": torch.randn(48, 96)}, "model.safetensors")
 names = {kernel.name for kernel in ng.backend.kernels()}
 assert {"reference.gemm", "triton.gemm", "gluon.sm90.fp8_mxfp4", "flydsl.gfx950.a8w4"} <= names, names
-from narrowgemm_gluon.sm90.cost import fitted_rates
-assert fitted_rates("packed8")
+from narrowgemm_gluon.sm90.cost import fitted_network
+assert fitted_network().first.size
 """
 
 

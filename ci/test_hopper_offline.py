@@ -63,7 +63,7 @@ def test_decode_scratch_is_a_few_megabytes(pair):
 
 
 @pytest.mark.parametrize("kernel", BACKEND.kernels, ids=lambda kernel: kernel.name)
-def test_every_tile_of_every_mode_has_measured_rates(kernel):
+def test_every_tile_of_every_mode_is_ranked(kernel):
     formats = [*FORMATS, "int4:e4m3fn:1x128", "int8:float32:1x128"]
     pairs = product((*formats, torch.bfloat16, torch.float16), formats)
     problems = [gemm_problem("sm90", a, w, 256, 2048, 4096, fast_accum=True) for a, w in pairs]

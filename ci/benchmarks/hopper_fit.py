@@ -1,139 +1,96 @@
-"""Tune the Hopper kernels. `cases FOLDER` writes the tuner's input, and `fit LOG` fits the cost model to its log.
+"""Tune the Hopper kernels. `cases FILE` writes the tuner's input for the shipped table.
 
-`check LOG` sets the model's choices against the log's best times, with no card.
+`fit LOG` fits the cost model to an xz file of `hopper_sweep`'s lines. `check LOG` judges such a fit on shapes that it
+is not shown. Neither needs a card.
 """
 
 import argparse
 import csv
 import json
-import random
-from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
+import lzma
+import zlib
+from functools import cache
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from harness.hopper import MAIN_PAIRS, OTHER_PAIRS, Pair
 from narrowgemm_gluon.sm90 import cost
 from narrowgemm_gluon.sm90.heuristic import legal
 
 from .hopper_cases import MODEL_SHAPES, MOST_REGRET, ROWS, SHAPES, tokens_for
+from .hopper_draws import PAIRS
+from .hopper_training import fitted
 
-_NEAR_ONE = ("start", "launch", "memory", "streaming", "l2", "latency", "stage")
-_NUDGE = 1e-5
-_FITTED_PAIRS = [*MAIN_PAIRS, Pair("bf16_mxfp4", "mxfp8", "mxfp4"), Pair("fp8_fp8", "fp8_group128", "fp8_group128")]
-_FITTED_SHAPES = 84
-_TOKEN_RANGES = ((2, 24), (16, 65), (48, 160), (128, 512), (256, 3000))
-_MOST_WEIGHTS, _MOST_PRODUCTS = 250e6, 150e9
+_FOLDS = 4
 
 
-def _formats(pair):
-    return str(pair.a).removeprefix("torch."), pair.w
+class Timed(NamedTuple):
+    problem: object
+    mode: object
+    times: dict
 
 
-def _fitted_cases():
-    """Random shapes, none of them a model's in shapes/, with other values of M for each pair."""
-    generator, shapes = random.Random(0), set()
-
-    def between(low, high, multiple=1):
-        return multiple * round(low * (high / low) ** generator.random() / multiple)
-
-    while len(shapes) < _FITTED_SHAPES:
-        n, k = between(500, 60000, 128), between(500, 30000, generator.choice((128, 512)))
-        if 2e6 < n * k < _MOST_WEIGHTS and (n, k) not in shapes | MODEL_SHAPES:
-            shapes.add((n, k))
-            for pair, tokens in product(_FITTED_PAIRS, _TOKEN_RANGES):
-                yield *_formats(pair), min(between(*tokens), int(_MOST_PRODUCTS / n / k)), n, k, "fast_accum"
+def write_cases(path):
+    rows = [(*row.formats, m, *shape) for shape, row in product(SHAPES, ROWS) for m in tokens_for(shape)]
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([("activations", "weights", "m", "n", "k"), *rows])
 
 
-def write_cases(folder):
-    """The shapes of the shipped table, and further ones that only the model learns from."""
-    shipped = [(*row.formats, m, *shape, "") for shape, row in product(SHAPES, ROWS) for m in tokens_for(shape)]
-    for name, rows in (("shipped", shipped), ("fitted", _fitted_cases())):
-        with (folder / f"{name}.csv").open("w", newline="") as file:
-            csv.writer(file).writerows([("activations", "weights", "m", "n", "k", "options"), *rows])
+@cache
+def _mode(pair):
+    return pair.mode
 
 
-def _first_guess(name):
-    if "_" in name or name in ("store", "join", "absent"):
-        return 0.002
-    return 4.0 if name == "sharpness" else 1.0 if name.startswith(_NEAR_ONE) else 0.2
+def timed_case(line):
+    record = json.loads(line)
+    pair, times = PAIRS[record["activations"], record["weights"]], record["times"]
+    problem, mode = pair.problem(record["m"], record["n"], record["k"], fast_accum=True), _mode(pair)
+    return Timed(problem, mode, {config: times[str(config)] for config in legal(problem, mode) if str(config) in times})
 
 
-def fit_family(cases):
-    from scipy.optimize import least_squares
-
-    rates = defaultdict(lambda: 1.0)
-
-    def misfits(logarithms):
-        """For each column of trial rates. Errors within a case matter more than its level, and fast configs' most."""
-        trials, errors = dict(zip(rates, np.exp(logarithms), strict=True)), []
-        for problem, mode, timed in cases:
-            times = np.array(list(timed.values()))[:, None]
-            error = np.log([cost.microseconds(problem, mode, config, trials) for config in timed] / times)
-            weights = (times.min() / times) ** 3
-            errors += [weights * (error - 0.7 * np.average(error, 0, weights[:, 0]))]
-        return np.concatenate(errors)
-
-    def slopes(logarithms):
-        errors = misfits(logarithms[:, None] + _NUDGE * np.eye(len(rates), len(rates) + 1))
-        return (errors[:, :-1] - errors[:, -1:]) / _NUDGE
-
-    for problem, mode, timed in cases:  # names the rates
-        for config in timed:
-            cost.microseconds(problem, mode, config, rates)
-    start = np.log([_first_guess(name) for name in rates])
-    options = {"bounds": (-12, 3), "loss": "soft_l1", "f_scale": 0.05, "max_nfev": 30}
-    best = least_squares(lambda logarithms: misfits(logarithms[:, None])[:, 0], start, slopes, **options).x
-    return {name: float(f"{rate:.3g}") for name, rate in sorted(zip(rates, np.exp(best), strict=True))}
+def lines_of(path):
+    return lzma.decompress(path.read_bytes()).splitlines()
 
 
-def regrets(cases, rates):
-    """For each case, the time of the config that the rates choose over the best time."""
-    return [
-        timed[min(timed, key=lambda config: cost.microseconds(problem, mode, config, rates))] / min(timed.values())
-        for problem, mode, timed in cases
-    ]
+def regrets(cases, network):
+    """For each case, the time of the config that the network chooses over the best time."""
+    chosen = (cost.fastest_first(problem, mode, list(times), network)[0] for problem, mode, times in cases)
+    return np.array([case.times[config] / min(case.times.values()) for case, config in zip(cases, chosen, strict=True)])
 
 
-def cases_by_family(log):
-    pairs, families = {_formats(pair): pair for pair in MAIN_PAIRS + OTHER_PAIRS}, defaultdict(list)
-    for record in map(json.loads, log.splitlines()):
-        pair, times = pairs[record["activations"], record["weights"]], record["times"] | record["finals"]
-        problem, mode = pair.problem(record["m"], record["n"], record["k"], fast_accum=True), pair.mode
-        if timed := {config: times[str(config)] for config in legal(problem, mode) if str(config) in times}:
-            families[cost.family(problem, mode)].append((problem, mode, timed))
-    return dict(sorted(families.items()))
+def _judge(title, ratios):
+    misses = f"{(ratios > MOST_REGRET).sum()} of {len(ratios)} over {MOST_REGRET}"
+    print(f"{title}: the choice takes {ratios.mean():.3f} of the best time, {misses}, {ratios.max():.2f} at worst")
 
 
-def _fit_all(families):
-    with ProcessPoolExecutor() as pool:
-        return dict(zip(families, pool.map(fit_family, families.values()), strict=True))
-
-
-def _print_regrets(title, families, rates):
-    print(title)
-    rows = {family: regrets(cases, rates[family]) for family, cases in families.items()}
-    for name, row in (*rows.items(), ("all", np.concatenate(list(rows.values())))):
-        misses = f"{np.greater(row, MOST_REGRET).sum()} of {len(row)} over {MOST_REGRET}"
-        print(f"  {name}: the choice takes {np.mean(row):.3f} of the best time, {misses}, {max(row):.2f} at worst")
+def divided(lines):
+    """The cases to fit to, and those on the shapes of real models, which only judge a fit."""
+    drawn, real = [], []
+    for case in map(timed_case, lines):
+        (real if (case.problem.n, case.problem.k) in MODEL_SHAPES else drawn).append(case)
+    return drawn, real
 
 
 def fit(path):
-    families = cases_by_family(path.read_text())
-    fitted = _fit_all(families)
-    _print_regrets("The new rates", families, fitted)
-    Path(cost.__file__).with_name("rates.json").write_text(json.dumps(fitted, indent=1) + "\n")
+    drawn, real = divided(lines_of(path))
+    np.savez(Path(cost.__file__).with_name("network.npz"), **vars(fitted(drawn)))
+    _judge("The cases that it was fitted to", regrets(drawn, cost.fitted_network()))
+    if real:
+        _judge("Real models' shapes", regrets(real, cost.fitted_network()))
 
 
 def check(path):
-    families, seen, unseen = cases_by_family(path.read_text()), defaultdict(list), defaultdict(list)
-    _print_regrets("The shipped rates", families, {family: cost.fitted_rates(family) for family in families})
-    for family, cases in families.items():
-        for problem, *rest in cases:
-            (unseen if (problem.n, problem.k) in SHAPES else seen)[family].append((problem, *rest))
-    _print_regrets("The report's shapes, with rates fitted to the others alone", unseen, _fit_all(seen))
+    drawn, _ = divided(lines_of(path))
+    folds = [zlib.crc32(b"(%d, %d)" % (case.problem.n, case.problem.k)) % _FOLDS for case in drawn]
+    if len(set(folds)) < _FOLDS:
+        raise SystemExit(f"{path} has too few shapes to hold one in {_FOLDS} out")
+    ratios = []
+    for held in range(_FOLDS):
+        network = fitted([case for case, fold in zip(drawn, folds, strict=True) if fold != held])
+        ratios += [*regrets([case for case, fold in zip(drawn, folds, strict=True) if fold == held], network)]
+    _judge("Each shape, by a fit that was not shown it", np.array(ratios))
 
 
 if __name__ == "__main__":

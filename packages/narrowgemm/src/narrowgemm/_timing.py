@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import torch
 
@@ -16,6 +16,10 @@ Name = TypeVar("Name", bound=Hashable)
 
 _ROTATED_BYTES = 256 << 20  # several times the L2, so that every call reads device memory
 _HEAD_START = 3  # reads of that much, which keep the card busy until the host has queued work ahead of it
+
+
+class Graph(Protocol):
+    def replay(self) -> object: ...
 
 
 def cold_copies(nbytes: int, most: int = 256) -> int:
@@ -88,10 +92,11 @@ class Sprint(Generic[Name]):
 
     def __init__(self) -> None:
         _make_room()
-        self._rivals: dict[Name, tuple[Sequence[Call], torch.cuda.CUDAGraph]] = {}
+        self._rivals: dict[Name, tuple[Sequence[Call], Graph]] = {}
 
-    def enter(self, name: Name, calls: Sequence[Call]) -> None:
-        self._rivals[name] = (calls, _captured(calls[1:]))
+    def enter(self, name: Name, calls: Sequence[Call], graph: Graph | None = None) -> None:
+        """A given `graph` holds all calls but the first."""
+        self._rivals[name] = (calls, graph or _captured(calls[1:]))
 
     def lap(self, names: Iterable[Name], rest: float = 0.0) -> dict[Name, float]:
         """Microseconds per call of each, in shuffled order, after `rest` seconds in which the card cools."""

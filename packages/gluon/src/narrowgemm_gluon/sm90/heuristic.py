@@ -7,7 +7,7 @@ from narrowgemm_formats import ceil_div
 
 from .card import LARGEST_CLUSTER, clusters_held
 from .configs import Config, Decode, DecodeTile, Prefill, PrefillTile
-from .cost import family, fitted_rates, microseconds
+from .cost import fastest_first, fitted_network
 from .modes import Mode
 from .strips import STRIP
 from .tiles import decode_tiles, prefill_tiles
@@ -66,5 +66,4 @@ def legal(problem: GemmProblem, mode: Mode) -> Iterator[Config]:
 
 
 def ranked(problem: GemmProblem, mode: Mode) -> list[Config]:
-    rates = fitted_rates(family(problem, mode))
-    return sorted(legal(problem, mode), key=lambda config: microseconds(problem, mode, config, rates))
+    return fastest_first(problem, mode, list(legal(problem, mode)), fitted_network())
