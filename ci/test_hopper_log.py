@@ -1,12 +1,20 @@
-"""A benchmark that was cut short goes on from its last whole stage."""
+"""A benchmark that was cut short goes on from its last whole stage, and its report says what is stale."""
 
 from functools import partial
 
 import pytest
 
 from benchmarks import hopper_log as log
+from benchmarks.hopper_report import notices
+from harness.sources import hopper_choice_digests
 
-RUN = {"card": "H100", "date": "2026-01-01", "source": "abc", "versions": {"torch": "2.11.0"}}
+RUN = {
+    "card": "H100",
+    "date": "2026-01-01",
+    "source": "abc",
+    "choices": {"table": "def"},
+    "versions": {"torch": "2.11.0"},
+}
 
 
 def measured(path, ran, run=RUN, stop=None, error=KeyboardInterrupt, resume=False):
@@ -46,9 +54,21 @@ def test_resuming_an_ended_run_repeats_only_from_a_failure(stop, again, tmp_path
     assert stored(tmp_path / "log") == ["run", "run", *"abcdef", "end"]
 
 
-@pytest.mark.parametrize("field", ["card", "source", "versions"])
+@pytest.mark.parametrize("field", ["card", "source", "choices", "versions"])
 def test_times_from_another_setup_are_neither_mixed_in_nor_lost(field, tmp_path):
     measured(tmp_path / "log", [])
     with pytest.raises(SystemExit, match=f"the stored {field} is"):
         measured(tmp_path / "log", [], RUN | {field: "other"}, resume=True)
     assert stored(tmp_path / "log") == ["run", *"abcdef", "end"]
+
+
+@pytest.mark.parametrize(("changed", "words"), [("table", "the tuned shapes"), ("model", "no tuned row")])
+def test_other_choices_make_only_their_own_shapes_stale(changed, words):
+    choices = hopper_choice_digests()
+    records = [RUN | {"kind": "run", "choices": choices}, {"kind": "gemms", "mode": "any"}]
+    assert notices([*records, {"kind": "end"}], RUN["source"], choices) == []
+    (stopped,) = notices(records, RUN["source"], choices)
+    assert "--resume" in stopped
+    stale, stopped = notices(records, RUN["source"], choices | {changed: "other"})
+    assert words in stale
+    assert "--resume" not in stopped

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from harness.sources import source_digest
+from harness.sources import hopper_choice_digests, source_digest
 
 from . import hopper_cases as cases
 from . import hopper_log as log
@@ -32,10 +32,18 @@ def _stages():
     ]
 
 
+def _digests():
+    return {"source": source_digest("gluon", "sm90"), "choices": hopper_choice_digests()}
+
+
 def _run():
     versions = {name: version(name) for name in ("torch", "triton", "humming-kernels")}
-    date, source = str(datetime.date.today()), source_digest("gluon", "sm90")
-    return {"card": torch.cuda.get_device_name(), "date": date, "source": source, "versions": versions}
+    return {
+        "card": torch.cuda.get_device_name(),
+        "date": str(datetime.date.today()),
+        **_digests(),
+        "versions": versions,
+    }
 
 
 def main():
@@ -50,7 +58,7 @@ def main():
         torch.manual_seed(0)
         log.record(stored, _run(), _stages(), arguments.resume)
     records = log.read(stored)
-    (arguments.folder / "hopper.md").write_text(report(records, source_digest("gluon", "sm90")))
+    (arguments.folder / "hopper.md").write_text(report(records, **_digests()))
     write_plots([record for record in records if record["kind"] == "gemms"], arguments.folder / "hopper.png")
     return any(record["kind"] == "failure" for record in records)
 

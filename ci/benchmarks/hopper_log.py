@@ -14,7 +14,7 @@ def read(path):
 def _finished(records, run):
     """The records of earlier runs, and of each stage known to be whole. Neighbouring stages differ in kind."""
     runs = [record for record in records if record["kind"] == "run"]
-    for field in ("card", "source", "versions"):
+    for field in ("card", "source", "choices", "versions"):
         if runs[0][field] != run[field]:
             raise SystemExit(f"cannot resume: the stored {field} is {runs[0][field]}, and here it is {run[field]}")
     sound = takewhile(lambda record: record["kind"] != "failure", (r for r in records if r["kind"] != "run"))

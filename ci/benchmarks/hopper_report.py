@@ -20,6 +20,12 @@ and fewer than 32 tokens are padded for it beforehand. Activations are quantized
 widening MX activations to bf16. The floor is the greater of the bytes at a copy's 3.03 TB/s and the operations at the
 data sheet's dense rate. [The Hopper kernels](../docs/hopper.md) explains the designs and the shortfalls."""
 
+_STALE = {
+    "source": "**Stale: the kernels' source has changed since this run.**",
+    "table": "**Stale for the tuned shapes: the shipped table has changed since this run.**",
+    "model": "**Stale for shapes and modes with no tuned row: the cost model has changed since this run.**",
+}
+
 
 def _table(rows, *headers):
     return tabulate(rows, headers, tablefmt="github", disable_numparse=True)
@@ -159,19 +165,29 @@ def _every_case(gemms, row):
     return f"### {row}\n\n{_table(rows, 'N', 'K', 'M', 'Ours', peers, 'Ratio', 'Floor', 'Scratch, MB')}"
 
 
-def report(records, source):
+def notices(records, source, choices):
+    """What a reader must know before trusting the figures."""
+    run, last = records[0], records[-1]
+    stale = [_STALE[name] for name, digest in choices.items() if run["choices"][name] != digest]
+    stale += [_STALE["source"]] * (run["source"] != source)
+    stopped = f"**The run was stopped early, during `{last.get('mode')}` in its `{last['kind']}` stage.**"
+    return [
+        *stale,
+        *[stopped + " `--resume` measures the rest." * (not stale)] * (last["kind"] != "end"),
+        *(f"**Failed:** `{record['job']}`: `{record['error']}`" for record in records if record["kind"] == "failure"),
+    ]
+
+
+def report(records, source, choices):
     kinds = defaultdict(list)
     for record in records:
         kinds[record["kind"]].append(record)
     run, gemms = kinds["run"][0], kinds["gemms"]
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     date = " and ".join(dict.fromkeys(part["date"] for part in kinds["run"]))
-    stopped = f"during `{records[-1].get('mode')}` in its `{records[-1]['kind']}` stage"
     parts = [
         "# Speed on Hopper",
-        *["**Stale: the kernels' source has changed since this run.**"] * (run["source"] != source),
-        *[f"**The run was stopped early, {stopped}.** `--resume` measures the rest."] * (not kinds["end"]),
-        *(f"**Failed:** `{failure['job']}`: `{failure['error']}`" for failure in kinds["failure"]),
+        *notices(records, source, choices),
         _METHOD.format(**run | {"versions": versions, "date": date}),
         "## Every mode",
         f"Geometric means over (N, K) = {str(cases.SHAPES)[1:-1]}. Decode is M = {cases.DECODE}. Prefill is M = "
