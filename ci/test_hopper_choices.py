@@ -15,8 +15,6 @@ from harness.hopper import MAIN_PAIRS
 from narrowgemm_gluon.sm90.cost import Network, fitted_network
 from narrowgemm_gluon.sm90.workings import workings
 
-pytestmark = pytest.mark.hopper
-
 
 @pytest.fixture(scope="module")
 def stored():

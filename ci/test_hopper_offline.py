@@ -82,11 +82,15 @@ def machine_code(launch, tmp_path):
 
 
 def tile_cases():
-    """CI compiles the last tile of each pipeline for each main pair, and of decode for every third other pair."""
+    """CI compiles the last tile of each pipeline for each main pair, and of decode for every third other pair.
+
+    Newer Tritons take five times as long over a prefill tile, so they compile every third main pair's.
+    """
+    prefilled = MAIN_PAIRS[:: 1 if triton.__version__.startswith("3.6.") else 3]
     for pair in MAIN_PAIRS + OTHER_PAIRS:
         for tiles in (decode_tiles(pair.mode), prefill_tiles(pair.mode)):
             for index, tile in enumerate(tiles):
-                pairs = MAIN_PAIRS + OTHER_PAIRS[::3] * isinstance(tile, DecodeTile)
+                pairs = MAIN_PAIRS + OTHER_PAIRS[::3] if isinstance(tile, DecodeTile) else prefilled
                 sampled = tile is tiles[-1] and pair in pairs
                 marks = () if sampled else pytest.mark.exhaustive
                 yield pytest.param(pair, tile, id=f"{pair}-{type(tile).__name__}{index}", marks=marks)

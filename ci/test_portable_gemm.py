@@ -19,11 +19,6 @@ EACH_FORMAT_ON_EACH_SIDE = [
     *[(torch.bfloat16, "mxfp4"), (torch.float16, "mxfp4"), (torch.float32, "int4_group128")],
     *[("int4:e4m3fn:1x128", "e5m2:bfloat16:3x48"), ("int8:float16:1x32", "int8_row"), (torch.half, "e4m3fn:e8m0:8x16")],
 ]
-PAIRS = EACH_FORMAT_ON_EACH_SIDE + [
-    pytest.param(*pair, marks=pytest.mark.exhaustive)
-    for pair in itertools.product(NAMES + FLOATS, NAMES)
-    if pair not in EACH_FORMAT_ON_EACH_SIDE
-]
 M, N, K = 35, 131, 294
 
 
@@ -31,8 +26,16 @@ def operands(machine, a, w, m=M, n=N, k=K, make=random_operand):
     return guarded_operand(make(a, (m, k), machine.device)), guarded_operand(make(w, (n, k), machine.device))
 
 
-@MACHINES
-@pytest.mark.parametrize(("a_kind", "w_kind"), PAIRS, ids=str)
+def pair_cases():
+    """In CI a card takes the whole sample, and the two emulators take turns at it."""
+    pairs = dict.fromkeys([*EACH_FORMAT_ON_EACH_SIDE, *itertools.product(NAMES + FLOATS, NAMES)])
+    for (turn, machine), (index, pair) in itertools.product(enumerate(MACHINES.args[1]), enumerate(pairs)):
+        has_turn = machine.values[0].device == "cuda" or index % 2 == turn % 2
+        marks = [*machine.marks, *[pytest.mark.exhaustive] * (not has_turn or pair not in EACH_FORMAT_ON_EACH_SIDE)]
+        yield pytest.param(*machine.values, *pair, id=f"{pair[0]}-{pair[1]}-{machine.id}", marks=marks)
+
+
+@pytest.mark.parametrize(("machine", "a_kind", "w_kind"), list(pair_cases()), indirect=["machine"])
 def test_pair_is_within_its_bound_and_exact_on_small_integers(machine, a_kind, w_kind):
     checked_gemm(KERNEL, *operands(machine, a_kind, w_kind), out_dtype=torch.float32)
     a, w = operands(machine, a_kind, w_kind, make=exact_operand)
