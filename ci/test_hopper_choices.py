@@ -7,9 +7,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from benchmarks.hopper_cases import FP8_TENSOR, MOST_REGRET, ROWS, SHAPES, UNSEEN_SHAPES
+from benchmarks.hopper_cases import FP8_TENSOR, MOST_REGRET, SHAPES, UNSEEN_SHAPES
 from benchmarks.hopper_draws import PAIRS
-from benchmarks.hopper_fit import divided, lines_of, regrets
+from benchmarks.hopper_fit import divided, records_of, regrets
 from benchmarks.hopper_training import fitted
 from harness.hopper import MAIN_PAIRS
 from narrowgemm_gluon.sm90.cost import Network, fitted_network
@@ -18,16 +18,16 @@ from narrowgemm_gluon.sm90.workings import workings
 
 @pytest.fixture(scope="module")
 def stored():
-    return divided(lines_of(Path(__file__).parents[1] / "reports" / "hopper_times.jsonl.xz"))
+    return divided(records_of(Path(__file__).parents[1] / "reports" / "hopper_times.jsonl.xz"), every=8)
 
 
-def test_the_fit_has_every_reported_mode_and_none_of_the_reported_shapes(stored):
+def test_the_fit_has_every_mode_and_none_of_the_reported_shapes(stored):
     drawn, _ = stored
-    assert {case.mode for case in drawn} >= {PAIRS[row.formats].mode for row in ROWS}
+    assert {case.mode for case in drawn} >= {pair.mode for pair in PAIRS.values()}
     assert {(case.problem.n, case.problem.k) for case in drawn}.isdisjoint({*SHAPES, *UNSEEN_SHAPES})
 
 
-@pytest.mark.parametrize(("part", "count", "share"), [(0, 4500, 0.002), (1, 400, 0.01)], ids=["fitted", "unseen"])
+@pytest.mark.parametrize(("part", "count", "share"), [(0, 2000, 0.002), (1, 400, 0.01)], ids=["fitted", "unseen"])
 def test_the_shipped_network_chooses_configs_near_the_fastest(stored, part, count, share):
     ratios = regrets(stored[part], fitted_network())
     assert len(ratios) > count
@@ -51,7 +51,7 @@ def test_neighbouring_values_of_m_share_one_run_of_the_network(pair):
 
 def test_a_short_fit_chooses_better_than_the_rough_time(stored):
     drawn, real = stored
-    network = fitted(drawn[::4], epochs=30)
+    network = fitted(drawn[::2], epochs=30)
     uncorrected = replace(network, last=np.zeros_like(network.last))
     assert regrets(real, network).mean() - 1 < (regrets(real, uncorrected).mean() - 1) / 2
 

@@ -43,15 +43,14 @@ def _mode(pair):
     return pair.mode
 
 
-def timed_case(line):
-    record = json.loads(line)
+def timed_case(record):
     pair, times = PAIRS[record["activations"], record["weights"]], record["times"]
     problem, mode = pair.problem(record["m"], record["n"], record["k"], fast_accum=True), _mode(pair)
     return Timed(problem, mode, {config: times[str(config)] for config in legal(problem, mode) if str(config) in times})
 
 
-def lines_of(path):
-    return lzma.decompress(path.read_bytes()).splitlines()
+def records_of(path):
+    return [json.loads(line) for line in lzma.decompress(path.read_bytes()).splitlines()]
 
 
 def regrets(cases, network):
@@ -65,16 +64,16 @@ def _judge(title, ratios):
     print(f"{title}: the choice takes {ratios.mean():.3f} of the best time, {misses}, {ratios.max():.2f} at worst")
 
 
-def divided(lines):
-    """The cases to fit to, and those on the shapes of real models, which only judge a fit."""
+def divided(records, every=1):
+    """One in `every` of the cases to fit to, and all those on the shapes of real models, which only judge a fit."""
     drawn, real = [], []
-    for case in map(timed_case, lines):
-        (real if (case.problem.n, case.problem.k) in MODEL_SHAPES else drawn).append(case)
-    return drawn, real
+    for record in records:
+        (real if (record["n"], record["k"]) in MODEL_SHAPES else drawn).append(record)
+    return [*map(timed_case, drawn[::every])], [*map(timed_case, real)]
 
 
 def fit(path):
-    drawn, real = divided(lines_of(path))
+    drawn, real = divided(records_of(path))
     np.savez(Path(cost.__file__).with_name("network.npz"), **vars(fitted(drawn)))
     _judge("The cases that it was fitted to", regrets(drawn, cost.fitted_network()))
     if real:
@@ -82,7 +81,7 @@ def fit(path):
 
 
 def check(path):
-    drawn, _ = divided(lines_of(path))
+    drawn, _ = divided(records_of(path))
     folds = [zlib.crc32(b"(%d, %d)" % (case.problem.n, case.problem.k)) % _FOLDS for case in drawn]
     if len(set(folds)) < _FOLDS:
         raise SystemExit(f"{path} has too few shapes to hold one in {_FOLDS} out")

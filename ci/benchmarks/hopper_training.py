@@ -16,7 +16,7 @@ from narrowgemm_gluon.sm90.workings import workings
 
 _MEMBERS, _WIDTH, _DEPTH = 4, 128, 3
 _BATCH = 128
-_MATRIX_RATE, _VECTOR_RATE, _DECAY, _MOMENTUM = 0.02, 0.003, 0.1, 0.95
+_MATRIX_RATE, _VECTOR_RATE, _DECAY, _MOMENTUM = 0.02, 0.003, 0.05, 0.95
 _FASTEST = 10  # configs of each case
 _NOISE = 0.02
 _OUTPUT_SCALE = 0.3
@@ -90,7 +90,7 @@ def _member(columns, epochs, seed):
     return [tensor.detach().half().numpy() for tensor in weights]
 
 
-def fitted(cases, epochs=40):
+def fitted(cases, epochs=60):
     """Each case is a problem, its mode, and the microseconds of some of its configs."""
     table = _tabulated(cases)
     rows = table.features[table.present > 0]
