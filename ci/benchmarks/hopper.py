@@ -21,14 +21,14 @@ from .hopper_report import report
 REPORTS = Path(__file__).parents[2] / "reports"
 
 
-def _stages():
+def _jobs():
     return [
-        [partial(measure.gemms, row, shape) for row in cases.ROWS for shape in cases.SHAPES],
-        [partial(measure.quantizers, shape) for shape in cases.QUANTIZER_SHAPES],
-        [partial(measure.host_costs)],
-        [partial(measure.gemms, row, shape) for row in cases.ROWS for shape in cases.UNSEEN_SHAPES],
-        [partial(measure.neighbours, *neighbour) for neighbour in cases.NEIGHBOURS],
-        [partial(boundaries, row, shape) for row, shape in surveyed()],
+        *(partial(measure.gemms, row, shape) for row in cases.ROWS for shape in cases.SHAPES),
+        *(partial(measure.quantizers, shape) for shape in cases.QUANTIZER_SHAPES),
+        *(partial(measure.host_costs, row) for row in cases.ROWS),
+        *(partial(measure.gemms, row, shape) for row in cases.ROWS for shape in cases.UNSEEN_SHAPES),
+        *(partial(measure.neighbours, *neighbour) for neighbour in cases.NEIGHBOURS),
+        *(partial(boundaries, row, shape) for row, shape in surveyed()),
     ]
 
 
@@ -50,13 +50,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     how = parser.add_mutually_exclusive_group()
     how.add_argument("--redraw", action="store_true", help="write the report from the stored times, with no card")
-    how.add_argument("--resume", action="store_true", help="measure only the stages that the stored run did not finish")
+    how.add_argument("--resume", action="store_true", help="measure only what the stored run did not finish")
     parser.add_argument("--folder", type=Path, default=REPORTS)
     arguments = parser.parse_args()
     stored = arguments.folder / "hopper.jsonl"
     if not arguments.redraw:
         torch.manual_seed(0)
-        log.record(stored, _run(), _stages(), arguments.resume)
+        log.record(stored, _run(), _jobs(), arguments.resume)
     records = log.read(stored)
     (arguments.folder / "hopper.md").write_text(report(records, **_digests()))
     write_plots([record for record in records if record["kind"] == "gemms"], arguments.folder / "hopper.png")

@@ -142,11 +142,10 @@ def _host_microseconds(call, count=200):
     return sorted(samples)[len(samples) // 2]
 
 
-def host_costs(shape=(4096, 4096)):
+def host_costs(row, shape=(4096, 4096)):
     weight = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-    yardstick = ScaledMm(weight, "fp8_row", "fp8_row")
-    for row, m in itertools.product(cases.ROWS, (16, 256)):
-        ours = Ours(weight, row.a, row.w)
+    ours, yardstick = Ours(weight, row.a, row.w), ScaledMm(weight, "fp8_row", "fp8_row")
+    for m in (16, 256):
         a = ours.activations(m)
         theirs = yardstick.calls(ng.quantize(values_of(a), "fp8_row"))[0]
         times = [_host_microseconds(call) for call in (partial(ng.gemm, a, ours.copies[0]), theirs)]
