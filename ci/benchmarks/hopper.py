@@ -1,4 +1,7 @@
-"""Measure every Hopper mode beside its peers, and write reports/hopper.md. Allow ten minutes once ours are compiled."""
+"""Measure every Hopper mode beside its peers, and write reports/hopper.md.
+
+Allow seven minutes once ours are compiled, and as many again for Humming's compiles, which reinstalling it discards.
+"""
 
 import argparse
 import datetime
