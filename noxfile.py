@@ -105,7 +105,7 @@ def timed_gate(session: nox.Session, arch: str) -> None:
 @_for_each(AMD)
 def static_gate(session: nox.Session, arch: str) -> None:
     """Every kernel's assembly against this compiler's baseline, as in `tests`. `-- --record` writes the baseline."""
-    check = ["pytest", "-q", "ci/gates/test_static_gate.py", "-k", f"baseline and {arch}"]
+    check = ["pytest", "-q", "ci/tests/gates/test_static_gate.py", "-k", f"baseline and {arch}"]
     command = ["gates.static", arch] if session.posargs == ["--record"] else check + session.posargs
     _python(session, "-m", *command, env=_with_triton(session, NEWEST_TRITON))
 

@@ -10,7 +10,7 @@ from gates.static import baseline_path
 from gates.subjects import REPORTS, subjects
 from gates.timing import Baseline
 from harness.sources import source_digest
-from narrowgemm.backend.settings import PROCESSORS
+from narrowgemm.backend.targets import COMPUTE_UNITS
 
 _TEXT = """\
 # Where each kernel has run
@@ -40,7 +40,7 @@ def _timed(subject, arch):
 def report():
     rows = [
         [arch, f"`{name}`", _proof(subject, arch), _timed(subject, arch)]
-        for arch in PROCESSORS
+        for arch in COMPUTE_UNITS
         for name, subject in sorted({subject.kernel.name: subject for subject in subjects(arch, most=1)}.items())
     ]
     return _TEXT.format(tabulate(rows, ["Architecture", "Kernel", "Checked", "Timed"], tablefmt="github"))

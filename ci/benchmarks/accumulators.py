@@ -10,7 +10,7 @@ from tabulate import tabulate
 
 import narrowgemm as ng
 import narrowgemm_reference as reference
-from narrowgemm._numpy import to_numpy, to_reference
+from narrowgemm._tensor.arrays import to_numpy, to_reference
 from narrowgemm.backend import journal, pin
 
 PAIRS = [("fp8_row", "mxfp4"), ("fp8_group128", "fp8_block128"), ("int8_row", "int8_row"), ("bf8_row", "int4_group128")]

@@ -14,9 +14,9 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 import narrowgemm as ng
-from narrowgemm._timing import cold_copies, race
+from narrowgemm._bench.timing import cold_copies, race
 from narrowgemm.backend import journal, pin
-from narrowgemm.backend.settings import architecture
+from narrowgemm.backend.targets import device_target
 from narrowgemm_flydsl.gfx1250 import table
 from narrowgemm_flydsl.variants import Config
 from narrowgemm_reference import ACCUMULATORS
@@ -89,7 +89,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tune", action="store_true", help="time every config, and save the fastest in the table")
     tune, device = parser.parse_args().tune, torch.device("cuda", 0)
-    if not torch.cuda.is_available() or architecture(device) != "gfx1250":
+    if not torch.cuda.is_available() or device_target(device).name != "gfx1250":
         parser.error("this needs a gfx1250 card as device 0, and a ROCm build of torch")
     torch.manual_seed(0)
     print(compare(published(), device, tune))

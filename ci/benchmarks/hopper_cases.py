@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from narrowgemm._tuning.peers import Bf16, Humming, IntMm, ScaledMm
+from narrowgemm._bench.peers import Bf16, Humming, IntMm, ScaledMm
 
 
 class Row(NamedTuple):

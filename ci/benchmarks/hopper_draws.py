@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 
 from harness.hopper import MAIN_PAIRS, OTHER_PAIRS
-from narrowgemm._tuning.cases import Case
+from narrowgemm._bench.cases import Case
 from narrowgemm_gluon.sm90.cost import fitted_network
 from narrowgemm_gluon.sm90.heuristic import legal
 from narrowgemm_gluon.sm90.workings import workings

@@ -8,9 +8,9 @@ from functools import partial
 import torch
 
 import narrowgemm as ng
-from narrowgemm._timing import cold_copies, race
-from narrowgemm._tuning.peers import REFUSALS, ScaledMm, values_of
-from narrowgemm._wide_check import check_on_device
+from narrowgemm._bench.device_check import check_on_device
+from narrowgemm._bench.peers import REFUSALS, ScaledMm, values_of
+from narrowgemm._bench.timing import cold_copies, race
 from narrowgemm.backend import journal, pin
 from narrowgemm.testing import check_quantized
 from narrowgemm_formats import FORMATS

@@ -2,7 +2,7 @@
 
 import torch
 
-from narrowgemm._tuning.peers import ScaledMm
+from narrowgemm._bench.peers import ScaledMm
 
 from .hopper_cases import FP8_BLOCK, FP8_TENSOR
 from .hopper_measure import Ours

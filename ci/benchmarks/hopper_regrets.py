@@ -3,10 +3,10 @@
 from dataclasses import replace
 from itertools import cycle, pairwise
 
-from narrowgemm._tuning.cases import Case
-from narrowgemm._tuning.machine import machine_for
-from narrowgemm._tuning.search import search
-from narrowgemm._tuning.workloads import Workloads
+from narrowgemm._bench.cases import Case
+from narrowgemm._bench.machine import machine_for
+from narrowgemm._bench.search import search
+from narrowgemm._bench.workloads import Workloads
 
 from . import hopper_cases as cases
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 from cuda.bindings import driver
 
-from narrowgemm._timing import Sprint
-from narrowgemm._tuning.machine import machine_for
-from narrowgemm._tuning.workloads import Workloads
+from narrowgemm._bench.machine import machine_for
+from narrowgemm._bench.timing import Sprint
+from narrowgemm._bench.workloads import Workloads
 
 from .hopper_draws import doubtful_cases, hopes
 

@@ -4,7 +4,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import narrowgemm as ng
-from narrowgemm import _wide_check
+from narrowgemm._bench import device_check as _wide_check
 from narrowgemm.backend import GemmKernel, journal
 from narrowgemm.testing import check_gemm, check_quantized
 

@@ -14,7 +14,7 @@ from functools import partial
 import torch
 
 import narrowgemm as ng
-from narrowgemm._timing import cold_copies, race
+from narrowgemm._bench.timing import cold_copies, race
 
 from .models_checks import check_on_device, checking, stored_bytes
 

@@ -8,7 +8,7 @@ import triton
 from tabulate import tabulate
 
 from harness import checked_gemm, checked_quantize, random_operand
-from narrowgemm._qtensor import in_layout
+from narrowgemm._tensor.qtensor import in_layout
 from narrowgemm_emulator import emulate
 from narrowgemm_gluon.amd.tiles import Config
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from narrowgemm.backend.settings import PROCESSORS
+from narrowgemm.backend.targets import COMPUTE_UNITS
 
 from .campaign import Options, run
 from .checking import CannotFuzzError
@@ -19,7 +19,7 @@ def positive(text):
 
 def parsed():
     parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__, argument_default=argparse.SUPPRESS)
-    parser.add_argument("--arch", choices=PROCESSORS, required=True)
+    parser.add_argument("--arch", choices=COMPUTE_UNITS, required=True)
     parser.add_argument("--profile", choices=("short", "long"), default="short")
     parser.add_argument("--kernels", nargs="+", metavar="GLOB", help="only these; others keep their recorded results")
     parser.add_argument("--seed", type=int, help="picks the variants and the examples (default: 0)")

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from harness.operands import POISON
-from narrowgemm.backend import memory
+from narrowgemm._dispatch import memory
 
 MARGIN = 4096
 OUTPUT_ARRANGEMENTS = ("dense", "padded", "odd", "shifted", "transposed", "stepped")

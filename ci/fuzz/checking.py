@@ -7,8 +7,8 @@ from functools import lru_cache
 import torch
 
 from harness import Machine, cuda_target
+from narrowgemm._dispatch.settings import Settings
 from narrowgemm.backend import Choice, journal, kernels, pin
-from narrowgemm.backend.settings import Settings
 
 from .arena import check_only_written, room_for
 from .cases import GemmCase
@@ -43,11 +43,11 @@ def call_of(case):
 def choice_for(case, arch):
     """The kernel, config and problem of a case with no size zero; None unless its record allows them."""
     kernel, problem = kernel_named(case.kernel), call_of(case).problem(Settings(target=arch))
-    if kernel.rejects(problem):
+    if kernel.declines(problem):
         return None
-    configs = kernel.configs(replace(problem, processors=case.processors))
+    configs = kernel.configs(replace(problem, target=problem.target._replace(compute_units=case.processors)))
     configs = [config for config in configs if is_split(config) == case.split and str(tile_of(config)) == case.tile]
-    return Choice(kernel, sorted(configs, key=str)[case.pick % len(configs)], problem, {}) if configs else None
+    return Choice(kernel, sorted(configs, key=str)[case.pick % len(configs)], problem) if configs else None
 
 
 def launch(case, arch, device):

@@ -7,7 +7,7 @@ def _unaligned(problem):
     if isinstance(problem, GemmProblem):
         a, w = problem.a, problem.w
         views = {"a": a.data, "a_scale": a.scale, "w": w.data, "w_scale": w.scale}
-        views |= {"bias": problem.bias, "out": problem.out}
+        views |= {"bias": problem.epilogue.bias, "out": problem.out}
     else:
         views = {"x": problem.x, "data": problem.out.data, "scale": problem.out.scale}
     return {name for name, view in views.items() if view and not view.aligned}

@@ -7,8 +7,8 @@ import math
 from dataclasses import replace
 
 from narrowgemm import Format
-from narrowgemm.backend.registry import find_layout
-from narrowgemm.backend.settings import PROCESSORS
+from narrowgemm._dispatch.registry import find_layout
+from narrowgemm.backend.targets import COMPUTE_UNITS
 from narrowgemm_formats import ROUNDINGS, TiledLayout
 from narrowgemm_reference import ACTIVATIONS
 
@@ -81,7 +81,7 @@ def with_sizes(choose, case, edges, arch):
     longest = min((2 * edges.depth + 1) * edges.k * per_byte, choose(_ELEMENTS) // (batch * (m + n)))
     longest = max(longest, case.split * choose(_SPLIT_LENGTHS))
     k = _near(choose, [edges.k] * 3 + [128], longest, _grains(case.k, 32, per_byte))
-    processors = choose([case.processors, PROCESSORS[arch], PROCESSORS[arch], 2, 3, 5, 7, 12])
+    processors = choose([case.processors, COMPUTE_UNITS[arch], COMPUTE_UNITS[arch], 2, 3, 5, 7, 12])
     case = replace(case, batch=batch, m=m, k=k, processors=processors, pick=choose(range(4)))
     return replace(case, n=n, batched=choose([case.batched, "aw", "w", "a"])) if gemm else case
 

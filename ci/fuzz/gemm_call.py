@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 import narrowgemm as ng
-from narrowgemm._dtypes import STORAGE, as_bytes
-from narrowgemm._gemm import FoldedCall
-from narrowgemm._gemm_checks import Options
-from narrowgemm._numpy import to_numpy
-from narrowgemm.backend.registry import find_layout
+from narrowgemm._dispatch.registry import find_layout
+from narrowgemm._ops.gemm import FoldedCall
+from narrowgemm._ops.gemm_checks import Options
+from narrowgemm._tensor.arrays import to_numpy
+from narrowgemm._tensor.dtypes import STORAGE, as_bytes
 from narrowgemm.testing import expect_gemm
 from narrowgemm_formats import TiledLayout
 

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 import narrowgemm as ng
-from narrowgemm._dtypes import STORAGE, as_bytes
-from narrowgemm._matrices import describe
-from narrowgemm._qtensor import in_layout
-from narrowgemm._quantize import allocate, folded
-from narrowgemm.backend import QuantizeProblem, View
+from narrowgemm._ops.matrices import describe
+from narrowgemm._ops.quantize import allocate, folded
+from narrowgemm._tensor.dtypes import STORAGE, as_bytes
+from narrowgemm._tensor.qtensor import in_layout
+from narrowgemm.backend import QuantizeProblem, Target, View
 from narrowgemm.testing import check_quantized
 
 from .arena import Arena, room_for, twin
@@ -38,7 +38,12 @@ class QuantizeCall:
         matrices, q = folded(x, allocate(x, self.format, case.layout, scale))
         rule = None if case.static else self.format.scale_rule(case.rounding)
         return QuantizeProblem(
-            settings.target, case.processors, View.of(matrices), self.format, describe(q), rule, bool(case.static)
+            Target(settings.target, case.processors),
+            View.of(matrices),
+            self.format,
+            describe(q),
+            rule,
+            bool(case.static),
         )
 
     def write(self, buffer):

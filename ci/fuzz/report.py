@@ -5,7 +5,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from harness.sources import source_digest
-from narrowgemm.backend.settings import PROCESSORS
+from narrowgemm.backend.targets import COMPUTE_UNITS
 
 from . import results
 
@@ -59,4 +59,4 @@ def _section(arch):
 
 
 if __name__ == "__main__":
-    FOLDER.with_suffix(".md").write_text("\n".join([_INTRODUCTION, *map(_section, PROCESSORS)]))
+    FOLDER.with_suffix(".md").write_text("\n".join([_INTRODUCTION, *map(_section, COMPUTE_UNITS)]))

@@ -8,8 +8,8 @@ from itertools import product
 import torch
 
 from harness import gemm_problem, quantize_problem
+from narrowgemm._dispatch.registry import find_layout
 from narrowgemm.backend import GemmKernel
-from narrowgemm.backend.registry import find_layout
 from narrowgemm_formats import FORMATS, Format
 
 from .cases import FLOATS
@@ -56,7 +56,7 @@ def survey(kernel, arch):
     """For each tile: the keys that reach it unsplit, and those that reach it split. Empty for another's kernel."""
     found, reasons = defaultdict(lambda: {False: {}, True: {}}), set()
     for key, problem, resized in (_gemm_probes if isinstance(kernel, GemmKernel) else _quantizer_probes)(kernel, arch):
-        reason = kernel.rejects(problem)
+        reason = kernel.declines(problem)
         if declines_for_compiler(reason):
             raise CannotFuzzError(f"{kernel.name} declines for its compiler: {reason}")
         reasons.add(reason)

@@ -7,7 +7,7 @@ import torch
 
 import narrowgemm as ng
 from harness.inputs import ties
-from narrowgemm._dtypes import STORAGE
+from narrowgemm._tensor.dtypes import STORAGE
 from narrowgemm_formats import ELEMENTS, pack_nibbles
 
 from .cases import FLOATS

@@ -2,7 +2,7 @@
 
 import sys
 
-from narrowgemm._tuning import machine
+from narrowgemm._bench import machine
 
 from .subjects import GateError, subjects
 

@@ -8,9 +8,9 @@ import torch
 
 from fuzz.survey import declines_for_compiler
 from harness import gemm_problem, quantize_problem
-from narrowgemm._tuning.cases import FLOATS, Case
+from narrowgemm._bench.cases import FLOATS, Case
+from narrowgemm._dispatch.registry import find_layout
 from narrowgemm.backend import GemmKernel, kernels
-from narrowgemm.backend.registry import find_layout
 from narrowgemm_formats import FORMATS, Format
 
 REPORTS = Path(__file__).parents[2] / "reports"
@@ -59,7 +59,7 @@ def _layout(layouts, format):
 
 def _accepts(subject, arch):
     problem = subject.problem(arch)
-    reason = subject.kernel.rejects(problem) if problem else "no layout holds it"
+    reason = subject.kernel.declines(problem) if problem else "no layout holds it"
     if declines_for_compiler(reason):
         raise GateError(f"{subject.kernel.name} declines for its compiler: {reason}")
     return reason is None

@@ -5,7 +5,7 @@ import pytest
 from gates.card import require_card
 from gates.subjects import subjects
 from gates.timing import LAPS, Baseline, Contest
-from narrowgemm._tuning.machine import machine_for
+from narrowgemm._bench.machine import machine_for
 
 
 class DeviceClock:

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 
 from harness.sources import source_digest
-from narrowgemm._timing import Sprint
-from narrowgemm._tuning.peers import Bf16
-from narrowgemm._tuning.rivals import Rivals
-from narrowgemm._tuning.workloads import Workloads
+from narrowgemm._bench.baselines import Rivals
+from narrowgemm._bench.peers import Bf16
+from narrowgemm._bench.timing import Sprint
+from narrowgemm._bench.workloads import Workloads
 from narrowgemm.backend import pin
 
 from .subjects import REPORTS, GateError

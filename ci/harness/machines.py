@@ -6,11 +6,11 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from narrowgemm.backend.settings import architecture
+from narrowgemm.backend.targets import device_target
 
 
 def cuda_target():
-    return architecture(torch.device("cuda", 0)) if torch.cuda.is_available() else None
+    return device_target(torch.device("cuda", 0)).name if torch.cuda.is_available() else None
 
 
 class Machine(NamedTuple):

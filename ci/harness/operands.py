@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import narrowgemm as ng
-from narrowgemm._dtypes import STORAGE
+from narrowgemm._tensor.dtypes import STORAGE
 from narrowgemm_formats import ELEMENTS, pack_nibbles
 
 POISON = 0xFF  # a NaN in every float and scale type

@@ -3,8 +3,7 @@
 import torch
 
 from narrowgemm import Format
-from narrowgemm.backend import GemmProblem, Operand, QuantizeProblem, View, dense_operand
-from narrowgemm.backend.settings import PROCESSORS
+from narrowgemm.backend import Epilogue, GemmProblem, Operand, QuantizeProblem, Target, View, dense_operand
 
 
 def gemm_problem(
@@ -14,10 +13,11 @@ def gemm_problem(
     floats = isinstance(a, torch.dtype)
     a = Operand(View.dense(a, (1, m, k))) if floats else dense_operand(Format.of(a), (1, m, k), a_layout)
     w, bias = dense_operand(Format.of(w), (1, n, k), w_layout), bias and View.dense(bias, (1, n))
-    return GemmProblem(target, PROCESSORS[target], 1, m, n, k, a, w, View.dense(out, (1, m, n)), bias, **options)
+    epilogue = Epilogue(bias, options.pop("activation", None), options.pop("gate", None))
+    return GemmProblem(Target.named(target), 1, m, n, k, a, w, View.dense(out, (1, m, n)), epilogue, **options)
 
 
 def quantize_problem(target, format, rows, k, *, dtype=torch.bfloat16, layout="plain", rounding=None, static=False):
     format, shape = Format.of(format), (1, rows, k)
     out, rule = dense_operand(format, shape, layout), None if static else format.scale_rule(rounding)
-    return QuantizeProblem(target, PROCESSORS[target], View.dense(dtype, shape), format, out, rule, static)
+    return QuantizeProblem(Target.named(target), View.dense(dtype, shape), format, out, rule, static)

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from narrowgemm.backend import GemmProblem, View, dense_operand
+from narrowgemm.backend import GemmProblem, Target, View, dense_operand
 from narrowgemm_flydsl.configs import shipped
 from narrowgemm_flydsl.geometry import output_tiles, split_of
 from narrowgemm_flydsl.records import BACKEND
@@ -18,7 +18,7 @@ each_kernel = pytest.mark.parametrize("kernel", BACKEND.kernels, ids=lambda kern
 
 def dense_problem(pair, m, n, k):
     a, w = dense_operand(pair.a, (1, m, k), pair.a_layout), dense_operand(pair.w, (1, n, k), pair.w_layout)
-    return GemmProblem(pair.target, 256, 1, m, n, k, a, w, View.dense(torch.bfloat16, (1, m, n)))
+    return GemmProblem(Target.named(pair.target), 1, m, n, k, a, w, View.dense(torch.bfloat16, (1, m, n)))
 
 
 @given(k=st.integers(1, 1 << 20), splits=st.integers(1, 64))
@@ -41,7 +41,7 @@ def test_decode_splits_k_to_fill_the_card_and_prefill_takes_large_tiles(kernel):
     decode, prefill = dense_problem(kernel.pair, 3, 1024, 16384), dense_problem(kernel.pair, 32760, 5120, 5120)
     config = kernel.configs(decode)[0]
     assert config.m <= 64
-    assert output_tiles(decode, config) * split_of(decode.k, config)[0] >= decode.processors // 2
+    assert output_tiles(decode, config) * split_of(decode.k, config)[0] >= decode.target.compute_units // 2
     config = kernel.configs(prefill)[0]
     assert config.splits == 1
     assert config.m * config.n >= 128 * 256

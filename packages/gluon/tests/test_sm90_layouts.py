@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import narrowgemm as ng
-from narrowgemm._qtensor import in_layout
+from narrowgemm._tensor.qtensor import in_layout
 from narrowgemm_formats import DoesNotFitError
 from narrowgemm_gluon.sm90.strips import LAYOUTS, MXFP4_FOR_BF16, MXFP4_FOR_FP8
 

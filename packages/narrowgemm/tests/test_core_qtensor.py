@@ -5,7 +5,7 @@ from torch.utils import _pytree as pytree
 
 import narrowgemm as ng
 import narrowgemm_reference as reference
-from narrowgemm._numpy import to_reference
+from narrowgemm._tensor.arrays import to_reference
 from narrowgemm.testing import check_quantized
 from narrowgemm_formats import FORMATS, LAYOUTS
 

@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import narrowgemm as ng
+from narrowgemm._checkpoints import convert, native
 from narrowgemm._cli import main
-from narrowgemm._files import convert, native
-from narrowgemm._qtensor import in_layout
+from narrowgemm._tensor.qtensor import in_layout
 from narrowgemm_formats import FORMATS
 
 VERSION_1 = Path(__file__).parent / "checkpoints" / "version1.safetensors"

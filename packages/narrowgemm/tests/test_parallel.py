@@ -11,7 +11,7 @@ import torch
 from torch import distributed
 
 import narrowgemm as ng
-from narrowgemm._qtensor import in_layout
+from narrowgemm._tensor.qtensor import in_layout
 from narrowgemm.nn import ColumnParallelLinear, RowParallelLinear, Scheme
 from narrowgemm.testing import expect_gemm
 from narrowgemm_formats import FORMATS

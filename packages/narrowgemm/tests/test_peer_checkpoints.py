@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import narrowgemm as ng
-from narrowgemm._files.checkpoint import read_checkpoint
+from narrowgemm._checkpoints.checkpoint import read_checkpoint
 
 FIXTURES = Path(__file__).parent / "checkpoints"
 DOWN, KEY = "model.layers.0.mlp.down_proj", "model.layers.0.self_attn.k_proj"

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import narrowgemm as ng
-from narrowgemm._tuning.store import forget_choices
-from narrowgemm.backend import Plan, journal, kernels, memory
+from narrowgemm._bench.store import forget_choices
+from narrowgemm._dispatch import memory
+from narrowgemm.backend import Plan, journal, kernels
 
 
 @dataclass

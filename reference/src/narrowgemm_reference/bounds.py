@@ -6,7 +6,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .product import Doubles, Operand, activate, contract, gemm
+from .activations import Doubles, activate
+from .product import Operand, contract, gemm
 from .quantized import Array
 
 # c in `c * sum(|a * w|)`. docs/numbers.md has the measurements behind each.

@@ -6,23 +6,12 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from .activations import Doubles, activate
 from .quantized import Array, Quantized, row_chunks
 
 Operand = Quantized | Array
-Doubles = NDArray[np.float64]
 
 _PANEL_ELEMENTS = 1 << 22
-
-
-def _gated(x: Doubles, gate: Doubles) -> Doubles:
-    return np.asarray(x / (1 + np.exp(-gate)))
-
-
-ACTIVATIONS: dict[str, Callable[[Doubles], Doubles]] = {
-    "relu": lambda x: np.maximum(x, 0),
-    "silu": lambda x: _gated(x, x),
-    "gelu_tanh": lambda x: _gated(x, 2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)),
-}
 
 
 def _panels(operand: Operand, matrix: int, scaled: bool) -> Iterator[tuple[slice, Doubles]]:
@@ -58,15 +47,6 @@ def _at_once(a: Doubles, w: Doubles) -> Doubles:
 def _row_by_row(a: Doubles, w: Doubles) -> Doubles:
     """BLAS orders a sum by the row's place in its tile, so each row gets a call of its own."""
     return np.stack([w @ row for row in a])
-
-
-def activate(y: Doubles, activation: str | None) -> Doubles:
-    if activation is None:
-        return y
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation is {activation!r}; use None or one of {', '.join(ACTIVATIONS)}")
-    with np.errstate(all="ignore"):
-        return ACTIVATIONS[activation](y)
 
 
 def gemm(

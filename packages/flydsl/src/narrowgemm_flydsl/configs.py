@@ -63,7 +63,7 @@ def _legal(pair: Pair, problem: GemmProblem) -> list[Config]:
     found: dict[tuple[Config, int], Config] = {}
     for config in unsplit:
         for splits in _SPLITS:
-            if splits == 1 or splits * output_tiles(problem, config) <= 2 * problem.processors:
+            if splits == 1 or splits * output_tiles(problem, config) <= 2 * problem.target.compute_units:
                 split = replace(config, splits=splits)
                 found.setdefault((config, split_of(problem.k, split)[0]), split)
     return list(found.values())

@@ -42,7 +42,7 @@ def microseconds(pair: Pair, problem: GemmProblem, config: Config) -> float:
     fetch = tiles * config.k * (config.m * a_size + config.n * w_size) / card.fetch
     waiting = tiles * card.latency / (config.buffers - 1)
     store = min(config.m, problem.m) * config.n * out_size / card.store
-    rounds = ceil_div(splits * output_tiles(problem, config), problem.processors)
+    rounds = ceil_div(splits * output_tiles(problem, config), problem.target.compute_units)
 
     outputs = problem.batch * problem.m * problem.n
     traffic = problem.batch * problem.k * (problem.m * a_size + problem.n * w_size) + splits * outputs * out_size

@@ -30,12 +30,20 @@ def _scale_strides(operand: Operand) -> Strides:
 def _gemm(pair: Pair, problem: GemmProblem, config: Config, a_scale: str) -> Plan:
     target, a, w, m, n = pair.target, problem.a, problem.w, problem.m, problem.n
     splits, split_tiles = split_of(problem.k, config)
-    ending = Ending(problem.out.dtype, problem.bias.dtype if problem.bias else None, problem.activation)
+    ending = Ending(
+        problem.out.dtype, problem.epilogue.bias.dtype if problem.epilogue.bias else None, problem.epilogue.activation
+    )
     ragged = target == "gfx1250" and problem.k % config.k != 0
     variant = Variant(target, pair.a, pair.w, replace(config, splits=1), ending, ragged)
     grid = kernels.Grid(ceil_div(m, config.m) * ceil_div(n, config.n), splits, problem.batch)
-    inputs, bias = ("a", a_scale, "w", "w_scale"), "bias" if problem.bias else None
-    strides = _strides(a.data), _scale_strides(a), _strides(w.data, FRAGMENT), _scale_strides(w), _strides(problem.bias)
+    inputs, bias = ("a", a_scale, "w", "w_scale"), "bias" if problem.epilogue.bias else None
+    strides = (
+        _strides(a.data),
+        _scale_strides(a),
+        _strides(w.data, FRAGMENT),
+        _scale_strides(w),
+        _strides(problem.epilogue.bias),
+    )
     if splits == 1 and stores_directly(problem):
         shape = Shape(m, n, problem.k, split_tiles, 0, *strides, _strides(problem.out))
         return Plan((Launch(target, kernels.gemm, variant, (*inputs, bias, "out"), (shape, grid)),))
@@ -43,7 +51,7 @@ def _gemm(pair: Pair, problem: GemmProblem, config: Config, a_scale: str) -> Pla
     pitch = partial_pitch(n)
     shape = Shape(m, n, problem.k, split_tiles, pitch, *strides, Strides(m * splits * pitch, splits * pitch))
     first = Launch(target, kernels.gemm, replace(variant, ending=Ending()), (*inputs, None, "partials"), (shape, grid))
-    reduction = Reduction(n, m, splits, pitch, *_byte_strides(problem.bias), *_byte_strides(problem.out))
+    reduction = Reduction(n, m, splits, pitch, *_byte_strides(problem.epilogue.bias), *_byte_strides(problem.out))
     grid = kernels.Grid(m, ceil_div(n, HELPER_THREADS * REDUCTION_COLUMNS), problem.batch)
     second = Launch(target, kernels.reduction, ending, ("partials", bias, "out"), (reduction, grid))
     return Plan((first, second), {"partials": problem.batch * m * splits * pitch})

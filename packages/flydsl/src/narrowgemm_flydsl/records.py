@@ -39,6 +39,7 @@ class PreshuffledGemm(GemmKernel[Config]):
 
     backend = "flydsl"
     rank = 200
+    features = frozenset({"bias", "activation", "fast_accum", "batch_invariant"})
 
     def __init__(self, target: str, name: str, a: str, w: str) -> None:
         self.name, self.pair = f"flydsl.{target}.{name}", Pair(target, FORMATS[a], FORMATS[w])
@@ -46,7 +47,7 @@ class PreshuffledGemm(GemmKernel[Config]):
         self.weight_layouts = (self.pair.w_layout,)
 
     def rejects(self, problem: GemmProblem) -> str | None:
-        if problem.target != self.pair.target:
+        if problem.target.name != self.pair.target:
             return f"it runs on {self.pair.target}"
         if (problem.a.format, problem.w.format) != (self.pair.a, self.pair.w):
             return f"it multiplies {self.pair.a} by {self.pair.w}"
@@ -64,7 +65,7 @@ class PreshuffledGemm(GemmKernel[Config]):
         preshuffled = [w.data, *[w.scale] * is_mx(self.pair.w), *[a.scale] * (a.layout != "plain")]
         if not all(map(_is_dense, preshuffled)):
             return "it needs preshuffled data and scales to be contiguous, and to start on a 16-byte boundary"
-        columns = [view.strides[-1] * view.dtype.itemsize for view in (problem.bias, problem.out) if view]
+        columns = [view.strides[-1] * view.dtype.itemsize for view in (problem.epilogue.bias, problem.out) if view]
         if (
             max(partial_pitch(problem.n), *map(_row_bytes, (a.data, a.scale, w.data, w.scale)), *columns)
             >= STRIDE_LIMIT

@@ -13,19 +13,22 @@ Block = tuple[int | None, int | None]
 _ELEMENT_BITS = {name: element.bits for name, element in ELEMENTS.items() if not name.endswith("fnuz")}
 _SHORTEST_MATRIX_K = 16  # no matrix instruction sums fewer terms, so no scale can change sooner
 
-_NAMES: dict[tuple[str, str, Block], str] = {
-    ("e4m3fn", "float32", (None, None)): "fp8_tensor",
-    ("e5m2", "float32", (None, None)): "bf8_tensor",
-    ("int8", "float32", (None, None)): "int8_tensor",
-    ("e4m3fn", "float32", (1, None)): "fp8_row",
-    ("e5m2", "float32", (1, None)): "bf8_row",
-    ("int8", "float32", (1, None)): "int8_row",
-    ("e4m3fn", "float32", (1, 128)): "fp8_group128",
-    ("e5m2", "float32", (1, 128)): "bf8_group128",
-    ("e4m3fn", "float32", (128, 128)): "fp8_block128",
-    ("int4", "float32", (1, 128)): "int4_group128",
-    ("e4m3fn", "e8m0", (1, 32)): "mxfp8",
-    ("e2m1", "e8m0", (1, 32)): "mxfp4",
+_FLAGS = ("zero_point", "global_scale")
+
+_NAMES = {
+    "e4m3fn:float32:allxall": "fp8_tensor",
+    "e5m2:float32:allxall": "bf8_tensor",
+    "int8:float32:allxall": "int8_tensor",
+    "e4m3fn:float32:1xall": "fp8_row",
+    "e5m2:float32:1xall": "bf8_row",
+    "int8:float32:1xall": "int8_row",
+    "e4m3fn:float32:1x128": "fp8_group128",
+    "e5m2:float32:1x128": "bf8_group128",
+    "e4m3fn:float32:128x128": "fp8_block128",
+    "int4:float32:1x128": "int4_group128",
+    "e4m3fn:e8m0:1x32": "mxfp8",
+    "e2m1:e8m0:1x32": "mxfp4",
+    "e2m1:e4m3fn:1x16:global_scale": "nvfp4",
 }
 
 
@@ -47,12 +50,17 @@ def _is_block(block: object) -> bool:
 class Format:
     """`block` is (rows, columns along K); None stands for the whole extent.
 
+    With `zero_point`, each scale has an int8 that is taken off its integer elements first. With `global_scale`, a
+    float32 for each matrix or row multiplies the scales.
+
     A format equals its `name`, and `Format.of` reads any name back.
     """
 
     element: str
     scale: str
     block: Block
+    zero_point: bool = False
+    global_scale: bool = False
     name: str = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -70,10 +78,18 @@ class Format:
                 f"block is {self.block!r}; use (rows, columns) with columns a multiple of "
                 f"{_SHORTEST_MATRIX_K}, (1, None) for a scale per row or (None, None) for one per tensor"
             )
+        for flag in _FLAGS:
+            if not isinstance(getattr(self, flag), bool):
+                raise TypeError(f"{flag} is {getattr(self, flag)!r}; use True or False")
+        if self.zero_point and not ELEMENTS[self.element].is_integer:
+            raise ValueError(f"zero_point is set, but {self.element} is no integer; use int4 or int8")
         rows, columns = self.block
         spelled = f"{self.element}:{self.scale}:{rows or 'all'}x{columns or 'all'}"
+        spelled += "".join(f":{flag}" for flag in _FLAGS if getattr(self, flag))
+        if self.global_scale and _NAMES.get(spelled) != "nvfp4":
+            raise ValueError(f"global_scale is set on {spelled}; only nvfp4 has one")
         object.__setattr__(self, "block", (rows, columns))
-        object.__setattr__(self, "name", _NAMES.get((self.element, self.scale, self.block), spelled))
+        object.__setattr__(self, "name", _NAMES.get(spelled, spelled))
 
     @staticmethod
     def of(format: "Format | str") -> "Format":
@@ -81,13 +97,7 @@ class Format:
             return format
         if not isinstance(format, str):
             raise TypeError(f"format is {format!r}; use a Format or one of {', '.join(FORMATS)}")
-        if format in FORMATS:
-            return FORMATS[format]
-        spelled = re.fullmatch(r"(\w+):(\w+):(\d+|all)x(\d+|all)", format)
-        if spelled is None:
-            raise ValueError(f"format is {format!r}; use a Format or one of {', '.join(FORMATS)}")
-        rows, columns = (None if size == "all" else int(size) for size in spelled.group(3, 4))
-        return Format(element=spelled[1], scale=spelled[2], block=(rows, columns))
+        return FORMATS[format] if format in FORMATS else _parsed(format)
 
     def __str__(self) -> str:
         return self.name
@@ -150,4 +160,19 @@ class Format:
         return rounding
 
 
-FORMATS = {name: Format(element=element, scale=scale, block=block) for (element, scale, block), name in _NAMES.items()}
+def _parsed(name: str) -> Format:
+    spelled = re.fullmatch(r"(\w+):(\w+):(\d+|all)x(\d+|all)(:zero_point)?(:global_scale)?", name)
+    if spelled is None:
+        raise ValueError(f"format is {name!r}; use a Format or one of {', '.join(_NAMES.values())}")
+    element, scale, *sizes, zero_point, global_scale = spelled.groups()
+    rows, columns = (None if size == "all" else int(size) for size in sizes)
+    return Format(
+        element=element,
+        scale=scale,
+        block=(rows, columns),
+        zero_point=bool(zero_point),
+        global_scale=bool(global_scale),
+    )
+
+
+FORMATS = {name: _parsed(spelled) for spelled, name in _NAMES.items()}

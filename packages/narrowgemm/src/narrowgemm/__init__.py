@@ -1,22 +1,25 @@
 """Quantized matrix multiplication for PyTorch."""
 
 from narrowgemm_formats import Format
+from narrowgemm_reference import Gate
 
-from . import nn
-from ._api import dequantize, gemm, quantize
-from ._explain import Explanation, explain
-from ._files import load, load_model, save
-from ._prepare import prepare
-from ._qtensor import QTensor
-from ._shard import shard
-from ._warm_up import warm_up
-from .backend.settings import use
+from . import backend, nn
+from ._checkpoints import load, load_model, save
+from ._dispatch.settings import use
+from ._ops.api import dequantize, gemm, quantize
+from ._ops.explain import Explanation, explain
+from ._ops.prepare import prepare
+from ._ops.warm_up import warm_up
+from ._tensor.qtensor import QTensor
+from ._tensor.shard import shard
 from .nn._model import quantize_model
 
 __all__ = [
     "Explanation",
     "Format",
+    "Gate",
     "QTensor",
+    "backend",
     "dequantize",
     "explain",
     "gemm",

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 import narrowgemm_reference as reference
 from narrowgemm_formats import Format
 
-from ._numpy import NUMPY_TYPES, copy_into, to_numpy
+from ._tensor.arrays import NUMPY_TYPES, copy_into, to_numpy
 from .backend import Backend, GemmKernel, GemmProblem, Operand, Plan, QuantizeKernel, QuantizeProblem, Tensors, View
 
 
@@ -39,8 +39,8 @@ def _multiply(problem: GemmProblem, tensors: Tensors) -> None:
     if out.dtype == torch.int32:
         copy_into(out, reference.integer_gemm(a, w))
         return
-    bias = None if problem.bias is None else to_numpy(_viewed(tensors["bias"], problem.bias))
-    y = reference.gemm(a, w, bias=bias, activation=problem.activation, batch_invariant=problem.batch_invariant)
+    bias = None if problem.epilogue.bias is None else to_numpy(_viewed(tensors["bias"], problem.epilogue.bias))
+    y = reference.gemm(a, w, bias=bias, activation=problem.epilogue.activation, batch_invariant=problem.batch_invariant)
     with np.errstate(over="ignore", invalid="ignore"):
         copy_into(out, y.astype(NUMPY_TYPES[out.dtype]))
 
@@ -67,6 +67,7 @@ class _Reference:
 
 class ReferenceGemm(_Reference, GemmKernel[None]):
     name = "reference.gemm"
+    features = frozenset({"bias", "activation", "fast_accum", "batch_invariant"})
 
     def accumulator(self, problem: GemmProblem, config: None) -> str:
         return "float64"
@@ -77,6 +78,7 @@ class ReferenceGemm(_Reference, GemmKernel[None]):
 
 class ReferenceQuantize(_Reference, QuantizeKernel[None]):
     name = "reference.quantize"
+    features = frozenset({"static"})
 
     def plan(self, problem: QuantizeProblem, config: None) -> Plan:
         return Plan((partial(_quantize, problem),))

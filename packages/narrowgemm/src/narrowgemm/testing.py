@@ -7,9 +7,9 @@ import torch
 
 import narrowgemm_reference as reference
 
-from ._explain import explain
-from ._numpy import NUMPY_TYPES, to_numpy, to_reference
-from ._qtensor import QTensor
+from ._ops.explain import explain
+from ._tensor.arrays import NUMPY_TYPES, to_numpy, to_reference
+from ._tensor.qtensor import QTensor
 
 __all__ = ["check_gemm", "check_quantized", "expect_gemm"]
 

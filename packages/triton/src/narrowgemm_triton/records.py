@@ -2,7 +2,7 @@
 
 from narrowgemm.backend import Backend
 
-from .gemm_record import GeneralGemm
-from .quantize_records import GeneralQuantizer, GroupQuantizer, RowQuantizer
+from .gemm.record import GeneralGemm
+from .quantize.records import GeneralQuantizer, GroupQuantizer, RowQuantizer
 
 BACKEND = Backend((GeneralGemm(), GroupQuantizer(), RowQuantizer(), GeneralQuantizer()))

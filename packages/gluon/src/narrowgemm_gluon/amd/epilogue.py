@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from narrowgemm_triton.epilogue import activate
+from narrowgemm_triton.device.epilogue import activate
 
 from .operands import ldexp, load_lines, row_scales
 

@@ -8,7 +8,7 @@ import torch
 
 from narrowgemm.backend import GemmProblem, Operand, Plan, View
 from narrowgemm_formats import ceil_div
-from narrowgemm_triton.coding import bits_of
+from narrowgemm_triton.device.format_constants import bits_of
 from narrowgemm_triton.launcher import Launch, Pointer
 
 from .epilogue import add_splits
@@ -58,14 +58,23 @@ class _Planner:
 
 
 def plan_gemm(problem: GemmProblem, config: Config, main_loop: Any, options: Mapping[str, Any]) -> Plan:
-    assert problem.target is not None
-    planner, tile, lanes, (a, w) = _Planner(), config.tile, LANES[problem.target], sides(problem)
+    assert problem.target.name is not None
+    planner, tile, lanes, (a, w) = _Planner(), config.tile, LANES[problem.target.name], sides(problem)
     a_scale, a_strides = planner.scales("a_scale", problem.a, a)
     w_scales = planner.scales("w_scale", problem.w, w)
     a_data, w_data = planner.data("a", problem.a.data), planner.data("w", problem.w.data)
     operands = (*a_data, a_scale, *a_strides, a, *w_data, *w_scales, w)
-    bias = (Pointer("bias", problem.bias.dtype), problem.bias.strides) if problem.bias else (None, (0, 0))
-    outputs: tuple[Any, ...] = (Pointer("out", problem.out.dtype), problem.out.strides, *bias, problem.activation)
+    bias = (
+        (Pointer("bias", problem.epilogue.bias.dtype), problem.epilogue.bias.strides)
+        if problem.epilogue.bias
+        else (None, (0, 0))
+    )
+    outputs: tuple[Any, ...] = (
+        Pointer("out", problem.out.dtype),
+        problem.out.strides,
+        *bias,
+        problem.epilogue.activation,
+    )
 
     steps = ceil_div(problem.k, a.step)
     split_steps = ceil_div(steps, config.splits)

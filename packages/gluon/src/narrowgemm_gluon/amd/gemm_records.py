@@ -20,6 +20,7 @@ class AmdGemm(GemmKernel[Config]):
 
     backend = "gluon"
     rank = 100
+    features = frozenset({"bias", "activation", "fast_accum", "batch_invariant"})
     target: str
 
     @abstractmethod
@@ -29,7 +30,7 @@ class AmdGemm(GemmKernel[Config]):
     def tiles(self, problem: GemmProblem) -> Sequence[Tile]: ...
 
     def rejects(self, problem: GemmProblem) -> str | None:
-        if problem.target != self.target:
+        if problem.target.name != self.target:
             return f"it is for {self.target}"
         if problem.a.format is None:
             return "it needs quantized activations"

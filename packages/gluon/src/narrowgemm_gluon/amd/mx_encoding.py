@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd.cdna4 import buffer_store, scaled_downcast
 
-from narrowgemm_triton.scaling import choose_scale, is_finite, larger
+from narrowgemm_triton.device.scaling import choose_scale, is_finite, larger
 
 from .operands import ldexp
 

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language.core import builtin, extern_elementwise
 
-from narrowgemm_triton.elements import decode
+from narrowgemm_triton.device.elements import decode
 
 from .sides import Side
 

@@ -44,7 +44,7 @@ class MxQuantizer(QuantizeKernel[Strip]):
 
     def rejects(self, problem: QuantizeProblem) -> str | None:
         k = problem.x.shape[2]
-        if problem.target != self.target:
+        if problem.target.name != self.target:
             return f"it is for {self.target}"
         if problem.static or (problem.format.scale, problem.format.block) != ("e8m0", (1, _BLOCK)):
             return f"it finds e8m0 scales for blocks of {_BLOCK}"
@@ -59,11 +59,11 @@ class MxQuantizer(QuantizeKernel[Strip]):
     def configs(self, problem: QuantizeProblem) -> Sequence[Strip]:
         """The largest strip that gives every processor several, else the smallest."""
         legal = [strip for strip in self.strips if max(strip.grid(problem)) <= _LONGEST_GRID]
-        filling = [strip for strip in legal if math.prod(strip.grid(problem)) >= 4 * problem.processors]
+        filling = [strip for strip in legal if math.prod(strip.grid(problem)) >= 4 * problem.target.compute_units]
         return filling + [strip for strip in reversed(legal) if strip not in filling]
 
     def plan(self, problem: QuantizeProblem, config: Strip) -> Plan:
-        from narrowgemm_triton.coding import Coding
+        from narrowgemm_triton.device.format_constants import Coding
         from narrowgemm_triton.launcher import Launch, Pointer
 
         x, out = problem.x, problem.out

@@ -48,7 +48,7 @@ class Config:
 def _cost(problem: GemmProblem, steps: int, config: Config) -> float:
     """A rough time, in rows of one step loaded by the busiest processor. It was not fitted to timings."""
     tile = config.tile
-    rounds = ceil_div(tile.count(problem) * config.splits, problem.processors)
+    rounds = ceil_div(tile.count(problem) * config.splits, problem.target.compute_units)
     arithmetic = tile.m * tile.n / 128  # it matches the loads at 256 by 256
     # A decode tile fetches only the rows that exist, and does not overlap its own loads and arithmetic.
     step = min(tile.m, problem.m) + tile.n + arithmetic if tile.decodes else max(tile.m + tile.n, arithmetic)
@@ -56,7 +56,7 @@ def _cost(problem: GemmProblem, steps: int, config: Config) -> float:
     if config.splits == 1:
         return main
     partial_bytes = 4 * config.splits * problem.batch * problem.m * problem.n
-    return main + _REDUCTION_COST + 2 * partial_bytes / (STEP_BYTES * problem.processors)
+    return main + _REDUCTION_COST + 2 * partial_bytes / (STEP_BYTES * problem.target.compute_units)
 
 
 def ranked_configs(problem: GemmProblem, steps: int, tiles: Sequence[Tile]) -> list[Config]:
@@ -67,6 +67,8 @@ def ranked_configs(problem: GemmProblem, steps: int, tiles: Sequence[Tile]) -> l
     configs = [Config(tile) for tile in tiles]
     if not problem.batch_invariant:
         for tile in tiles:
-            counts = {min(problem.processors // tile.count(problem), steps // least) for least in _STEPS_OF_A_PART}
+            counts = {
+                min(problem.target.compute_units // tile.count(problem), steps // least) for least in _STEPS_OF_A_PART
+            }
             configs += [Config(tile, splits) for splits in sorted(counts) if splits > 1]
     return sorted(configs, key=lambda config: _cost(problem, steps, config))

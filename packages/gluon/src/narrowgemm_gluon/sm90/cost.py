@@ -10,7 +10,7 @@ from importlib.resources import files
 
 import numpy as np
 
-from narrowgemm.backend import GemmProblem, View
+from narrowgemm.backend import Epilogue, GemmProblem, View
 from narrowgemm_formats import ceil_div
 
 from .configs import Config
@@ -63,7 +63,7 @@ def _representative(problem: GemmProblem) -> GemmProblem:
     m = problem.m if problem.m <= _EXACT_TOKENS else ceil_div(problem.m, _TOKEN_STEP) * _TOKEN_STEP
     nowhere = View(problem.a.data.dtype, (), ())
     a = problem.a._replace(data=nowhere, scale=None)
-    return replace(problem, m=m, a=a, out=nowhere, bias=None, activation=None)
+    return replace(problem, m=m, a=a, out=nowhere, epilogue=Epilogue())
 
 
 @lru_cache(maxsize=8192)

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from narrowgemm_triton.epilogue import activate
+from narrowgemm_triton.device.epilogue import activate
 
 from .compat import barrier, tma_store
 from .fragments import column_indices, row_indices

@@ -24,8 +24,10 @@ def splittings(tile: DecodeTile, problem: GemmProblem, mode: Mode) -> list[Decod
     tiles, groups, ways = tile.count(problem), tile.groups(problem), {(1, False)}
     for fills in (1, 2, 3):
         sizes = range(2, min(groups, LARGEST_CLUSTER) + 1)
-        size = max((size for size in sizes if clusters_held(size, fills, problem.processors) >= tiles), default=1)
-        apart = min(groups, _MOST_HANDED_OVER // tile.columns, 16, fills * problem.processors // tiles)
+        size = max(
+            (size for size in sizes if clusters_held(size, fills, problem.target.compute_units) >= tiles), default=1
+        )
+        apart = min(groups, _MOST_HANDED_OVER // tile.columns, 16, fills * problem.target.compute_units // tiles)
         ways |= {(size, size > 1), (apart, False) if apart > size else (1, False)}
     step_bytes = problem.batch * ceil_div(problem.n, STRIP) * STRIP * mode.left_step_bytes
     return [
@@ -36,7 +38,7 @@ def splittings(tile: DecodeTile, problem: GemmProblem, mode: Mode) -> list[Decod
 
 def schedules(tile: PrefillTile, problem: GemmProblem) -> list[Prefill]:
     """Whole tiles; the last wave's shared out by K; and either even parts of each, or the last two waves'."""
-    tiles, groups, processors = tile.count(problem), tile.groups(problem), problem.processors
+    tiles, groups, processors = tile.count(problem), tile.groups(problem), problem.target.compute_units
     rest = tiles % processors
     splits = {
         (processors, rest),

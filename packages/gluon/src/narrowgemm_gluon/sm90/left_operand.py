@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from narrowgemm_triton.elements import decode
+from narrowgemm_triton.device.elements import decode
 
 from .compat import reinterpret
 from .expanders import expander

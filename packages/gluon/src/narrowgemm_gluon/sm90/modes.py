@@ -113,4 +113,4 @@ def mode_of(problem: GemmProblem, right: str) -> Mode:
         rows = columns = Scaling()
     stepwise = "step" in (rows.place, columns.place) or rows.place == "folded"
     summing = "stepwise" if stepwise else "short" if right in FP8 else "direct"
-    return Mode(problem.w.element, right, summing, rows, columns, problem.activation)
+    return Mode(problem.w.element, right, summing, rows, columns, problem.epilogue.activation)

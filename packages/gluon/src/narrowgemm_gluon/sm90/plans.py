@@ -9,7 +9,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from narrowgemm.backend import GemmProblem, Operand, Plan, View
 from narrowgemm_formats import ceil_div
-from narrowgemm_triton.coding import Coding, bits_of
+from narrowgemm_triton.device.format_constants import Coding, bits_of
 from narrowgemm_triton.launcher import Descriptor, Launch, Pointer
 
 from . import widen
@@ -145,7 +145,11 @@ def _staged_out(problem: GemmProblem, tile: PrefillTile) -> Arguments:
 def _shared_tail(
     problem: GemmProblem, left: _Side, right: _Side, out: Arguments, parts: Pointer, mode: Mode
 ) -> Arguments:
-    bias = (Pointer("bias", problem.bias.dtype), problem.bias.strides) if problem.bias else (None, None)
+    bias = (
+        (Pointer("bias", problem.epilogue.bias.dtype), problem.epilogue.bias.strides)
+        if problem.epilogue.bias
+        else (None, None)
+    )
     return (*left.scales, *right.scales, *bias, *out, parts, left.extent, right.extent, problem.k, mode)
 
 

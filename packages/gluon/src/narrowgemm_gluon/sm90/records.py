@@ -22,6 +22,7 @@ class HopperGemm(GemmKernel[Config]):
     """Multiplies `weights` elements in `layout` by `activations` elements, in wgmma of `bits`-bit operands."""
 
     backend = "gluon"
+    features = frozenset({"bias", "activation", "fast_accum", "batch_invariant"})
 
     def __init__(
         self, name: str, bits: int, activations: Sequence[str], weights: Sequence[str], layout: str = "plain"
@@ -36,7 +37,7 @@ class HopperGemm(GemmKernel[Config]):
         return mode_of(problem, "int8" if problem.w.element == "int8" else "e5m2" if element == "e5m2" else "e4m3fn")
 
     def rejects(self, problem: GemmProblem) -> str | None:
-        if problem.target != "sm90":
+        if problem.target.name != "sm90":
             return "it runs on sm90"
         if problem.a.element not in self.activations or problem.w.element not in self.weights:
             return f"it multiplies {' or '.join(self.activations)} activations by {' or '.join(self.weights)} weights"

@@ -7,7 +7,7 @@ the columns' side, K). A `corner` is the (matrix, row, column) at which a tile s
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from narrowgemm_triton.elements import decode
+from narrowgemm_triton.device.elements import decode
 
 from .fragments import STEP, column_indices, row_indices
 

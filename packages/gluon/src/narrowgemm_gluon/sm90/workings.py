@@ -52,7 +52,7 @@ def _shared(problem: GemmProblem, mode: Mode) -> list[float]:
     return [
         *(*_which(mode.left, "e2m1", "int4"), mode.right_bytes, mode.right == "float16"),
         *(*_which(mode.summing, "short", "stepwise"), *_scaling(mode.rows), *_scaling(mode.columns)),
-        *(copied, problem.a.element == "e2m1", copied * log2(1 + m * k / 4096 / problem.processors)),
+        *(copied, problem.a.element == "e2m1", copied * log2(1 + m * k / 4096 / problem.target.compute_units)),
         *map(log2, (m, n, k, _streaming(problem, mode), gcd(k, _BANK_PERIOD), gcd(problem.n, _BANK_PERIOD))),
     ]
 
@@ -72,7 +72,7 @@ def _placement(problem: GemmProblem, config: Decode, fit: int) -> tuple[int, lis
     empty. Clusters that only just fit are put out by whichever of another kernel's blocks still run.
     """
     blocks, size = config.tile.count(problem) * config.splits, config.splits if config.clustered else 1
-    processors, clusters, mean = problem.processors, blocks // size, blocks / problem.processors
+    processors, clusters, mean = problem.target.compute_units, blocks // size, blocks / problem.target.compute_units
     depths = count(ceil_div(blocks, processors))
     each = next(depth for depth in depths if clusters_held(size, depth, processors) >= clusters)
     resident = max(1, clusters_held(size, fit, processors))
@@ -88,7 +88,10 @@ def _decode(problem: GemmProblem, mode: Mode, config: Decode) -> _Workings:
     fit = min(SHARED_BYTES // (tile.stages * tile.steps * step_bytes), _MOST_RESIDENT)
     (each, placement), groups = _placement(problem, config, fit), ceil_div(tile.groups(problem), splits)
     multiplying = each * groups * tile.steps * max(64, tile.columns) * mode.right_bytes / _STEP_COLUMNS_PER_MICROSECOND
-    streaming, through_l2 = _streaming(problem, mode), tile.count(problem) * problem.k * step_bytes / problem.processors
+    streaming, through_l2 = (
+        _streaming(problem, mode),
+        tile.count(problem) * problem.k * step_bytes / problem.target.compute_units,
+    )
     # TMA is slow to fill lines past M.
     absent = max(0, tile.tokens * (tile.eighths(problem, mode) or 8) // 8 - problem.m) * mode.right_bytes
     features = [
@@ -116,8 +119,13 @@ def _prefill(problem: GemmProblem, mode: Mode, config: Prefill) -> _Workings:
     features = [
         *(*_sharing(config), *_which(tile.columns, 64, 80, 96, 128, 144, 160, 192, 208)),
         *(*_which(tile.loop, "direct", "promoted", "turns", "leapfrog"), tile.buffers / tile.fills),
-        *(log2(jobs), *_which(whole, 0, 1), shared / longest, tiles * groups / (longest * problem.processors)),
-        *(log2(longest * tile.steps), log2(multiplying / streaming), log2(tiles / problem.processors)),
+        *(
+            log2(jobs),
+            *_which(whole, 0, 1),
+            shared / longest,
+            tiles * groups / (longest * problem.target.compute_units),
+        ),
+        *(log2(longest * tile.steps), log2(multiplying / streaming), log2(tiles / problem.target.compute_units)),
         log2(min(tiles, config.blocks) * problem.k * step_bytes),
     ]
     return _Workings(_LAUNCH_MICROSECONDS + max(multiplying, streaming), features)

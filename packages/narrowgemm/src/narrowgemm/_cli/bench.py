@@ -12,13 +12,13 @@ from tqdm import tqdm
 
 from narrowgemm_reference import MismatchError
 
-from .._timing import Sprint
-from .._tuning.flags import add_case_flags, cases_from
-from .._tuning.machine import machine_for
-from .._tuning.peers import PEERS
-from .._tuning.rivals import Rivals
-from .._tuning.search import card_answers
-from .._tuning.workloads import Workload, Workloads
+from .._bench.baselines import Rivals
+from .._bench.flags import add_case_flags, cases_from
+from .._bench.machine import machine_for
+from .._bench.peers import PEERS
+from .._bench.search import card_answers
+from .._bench.timing import Sprint
+from .._bench.workloads import Workload, Workloads
 
 Result = dict[str, object]
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from .._files.convert import convert
-from .._files.documents import read_json
+from .._checkpoints.convert import convert
+from .._checkpoints.documents import read_json
 from ..nn._plan import read_plan
 
 

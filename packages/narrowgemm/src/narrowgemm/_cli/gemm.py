@@ -16,12 +16,13 @@ import torch
 
 from narrowgemm_reference import MismatchError
 
-from .._api import gemm
-from .._explain import explain
-from .._numpy import to_numpy
-from .._timing import cold_copies, race
-from .._wide_check import check_on_device
-from ..backend.settings import PROCESSORS, architecture, use
+from .._bench.device_check import check_on_device
+from .._bench.timing import cold_copies, race
+from .._dispatch.settings import use
+from .._ops.api import gemm
+from .._ops.explain import explain
+from .._tensor.arrays import to_numpy
+from ..backend.targets import COMPUTE_UNITS, device_target
 from ..testing import expect_gemm
 from .gemm_operands import MODES, PRECISIONS, Operands, make_operands, mode_of, preshuffled
 
@@ -79,7 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("warmup", 10, "untimed calls", type=_count(0, _MOST_CALLS), metavar="N")
     add("repeat", 100, "timed calls", type=_count(1, _MOST_CALLS), metavar="N")
     add("timer", "gpu", "the clock; without a GPU it is the CPU's", type=str.lower, choices=["gpu", "cpu"])
-    add("target", None, "an AMD one is emulated if its card is absent", type=str.lower, choices=list(PROCESSORS))
+    add("target", None, "an AMD one is emulated if its card is absent", type=str.lower, choices=list(COMPUTE_UNITS))
 
 
 def _check_flags(flags: argparse.Namespace, device: str) -> None:
@@ -165,7 +166,7 @@ def _launch(operands: Operands, flags: argparse.Namespace, where: str) -> tuple[
 
 
 def run(flags: argparse.Namespace) -> None:
-    card = architecture(torch.device("cuda", torch.cuda.current_device())) if torch.cuda.is_available() else None
+    card = device_target(torch.device("cuda", torch.cuda.current_device())).name if torch.cuda.is_available() else None
     emulated = flags.target not in (None, card)
     device = "cuda" if card and not emulated else "cpu"
     mode = mode_of(flags)

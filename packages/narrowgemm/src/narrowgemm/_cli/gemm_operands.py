@@ -8,13 +8,13 @@ import torch
 
 from narrowgemm_formats import Format
 
-from .._api import quantize
-from .._dtypes import as_bytes
-from .._explain import explain
-from .._prepare import prepare
-from .._qtensor import QTensor, in_layout
+from .._dispatch.registry import find_layout
+from .._ops.api import quantize
+from .._ops.explain import explain
+from .._ops.prepare import prepare
+from .._tensor.dtypes import as_bytes
+from .._tensor.qtensor import QTensor, in_layout
 from ..backend import GemmKernel, kernels
-from ..backend.registry import find_layout
 
 MODES = ("aquant", "bquant", "abquant", "rowcol", "tensor")
 

@@ -9,9 +9,10 @@ import torch
 
 from narrowgemm_formats import FORMATS
 
+from .._dispatch.select import offers
+from .._dispatch.settings import BACKENDS, Settings
 from ..backend import GemmProblem, Operand, QuantizeProblem, View, dense_operand, kernels
-from ..backend.choice import candidates
-from ..backend.settings import BACKENDS, PROCESSORS, Settings, architecture
+from ..backend.targets import COMPUTE_UNITS, Target, device_target
 
 _SHAPE = (1, 256, 1024)
 
@@ -26,13 +27,13 @@ def _versions() -> dict[str, str]:
 
 
 def _typical_problems(target: str) -> list[GemmProblem | QuantizeProblem]:
-    processors, operands = PROCESSORS.get(target, 1), {name: dense_operand(FORMATS[name], _SHAPE) for name in FORMATS}
+    gpu, operands = Target.named(target), {name: dense_operand(FORMATS[name], _SHAPE) for name in FORMATS}
     x, out = View.dense(torch.bfloat16, _SHAPE), View.dense(torch.bfloat16, (1, _SHAPE[1], _SHAPE[1]))
     sizes = (1, _SHAPE[1], *_SHAPE[1:])
     inputs = [*operands.values(), Operand(x)]
     return [
-        *(GemmProblem(target, processors, *sizes, a, w, out) for a in inputs for w in operands.values()),
-        *(QuantizeProblem(target, processors, x, f, operands[f.name], f.scale_rule(None)) for f in FORMATS.values()),
+        *(GemmProblem(gpu, *sizes, a, w, out) for a in inputs for w in operands.values()),
+        *(QuantizeProblem(gpu, x, f, operands[f.name], f.scale_rule(None)) for f in FORMATS.values()),
     ]
 
 
@@ -41,10 +42,11 @@ def _states(target: str) -> dict[str, str]:
     backend_of = {kernel.name: kernel.backend for kernel in kernels()}
     accepting, reasons = set[str](), dict[str, str]()
     for problem in _typical_problems(target):
-        accepted, declined = candidates(problem, Settings(target))
-        accepting |= {kernel.name for kernel, _ in accepted}
+        answers = list(offers(problem, Settings(target), by_rank=True))
+        accepting |= {offer.kernel.name for offer in answers if offer.reason is None}
+        declined = {offer.kernel.name: offer.reason for offer in answers if offer.reason}
         reasons |= {backend_of[name]: why for name, why in declined.items() if "install" in why or "import" in why}
-        if target not in PROCESSORS:
+        if target not in COMPUTE_UNITS:
             reasons |= {backend_of[name]: why for name, why in declined.items() if why.startswith(target)}
     states = {}
     for backend in dict.fromkeys([*BACKENDS, *backend_of.values()]):
@@ -72,7 +74,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if {"narrowgemm-all", "narrowgemm"} <= versions.keys():
         print("Both narrowgemm-all and the separate packages are installed. They hold the same files: keep one.")
-    cards = [architecture(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
+    cards = [device_target(torch.device("cuda", index)).name for index in range(torch.cuda.device_count())]
     for index, card in enumerate(cards):
         device = torch.cuda.get_device_properties(index)
         size = f"{device.multi_processor_count} processors, {device.total_memory / 1e9:.0f} GB"
@@ -81,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
         built = torch.version.cuda or torch.version.hip
         print(f"No GPU: {'torch finds none' if built else 'this build of torch is for the CPU only'}.")
     print("\ncpu\n  reference: every format, in numpy")
-    for target in dict.fromkeys(filter(None, [*cards, *PROCESSORS])):
+    for target in dict.fromkeys(filter(None, [*cards, *COMPUTE_UNITS])):
         print(f"{target} ({_how_it_runs(target, cards)})")
         for backend, state in _states(target).items():
             print(f"  {backend}: {state}")

@@ -16,10 +16,10 @@ from tqdm import tqdm
 from narrowgemm_formats import FORMATS, Format
 from narrowgemm_reference import MismatchError
 
-from .._api import gemm, quantize
-from .._prepare import prepare
-from .._qtensor import QTensor
-from .._timing import cold_copies, race
+from .._bench.timing import cold_copies, race
+from .._ops.api import gemm, quantize
+from .._ops.prepare import prepare
+from .._tensor.qtensor import QTensor
 from ..backend import journal
 from ..testing import check_gemm, check_quantized
 from .linear_weights import DEFAULT_MODEL, LinearWeight, download_default_model, find_linear_weights

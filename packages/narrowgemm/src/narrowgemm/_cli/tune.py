@@ -13,12 +13,12 @@ from tqdm import tqdm
 
 from narrowgemm_reference import MismatchError
 
-from .._tuning.flags import add_case_flags, cases_from
-from .._tuning.machine import machine_for
-from .._tuning.search import CardLostError, Outcome, card_answers, search
-from .._tuning.store import Store, forget_choices, least_m
-from .._tuning.workloads import Workload, Workloads
-from ..backend.tables import Key, Row, key_of, user_table
+from .._bench.flags import add_case_flags, cases_from
+from .._bench.machine import machine_for
+from .._bench.search import CardLostError, Outcome, card_answers, search
+from .._bench.store import Store, forget_choices, least_m
+from .._bench.workloads import Workload, Workloads
+from .._dispatch.tables import Key, Row, key_of, user_table
 
 _FASTER, _CONFIRMED, _KEPT, _CHECKED, _FAILED = "faster", "already fastest", "tuned before", "checked", "failed"
 

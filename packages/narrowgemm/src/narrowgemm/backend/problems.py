@@ -1,83 +1,132 @@
-"""Hashable descriptions of a call: all that choosing and planning a kernel may depend on."""
+"""Hashable descriptions of work: all that choosing and planning a kernel may depend on.
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+No size in a problem is zero. Every field that has a default is a *feature*, named after the field, and a problem uses
+that feature when the field holds anything else. A kernel is offered only problems whose features it has declared, so
+a new field is declined everywhere until a kernel opts in.
+"""
 
-import torch
+from collections.abc import Iterator
+from dataclasses import MISSING, Field, dataclass, field, fields
+from functools import cache, cached_property
+from typing import Any, ClassVar, NamedTuple
 
 from narrowgemm_formats import Format
+from narrowgemm_reference import Gate
 
-ALIGNMENT = 16  # bytes: the widest load, and what TMA and TDM need of an address
+from .operands import Operand, View
+from .targets import Target
 
-
-class View(NamedTuple):
-    """Where a tensor's elements lie. Strides count elements; `aligned` is about the first one's address."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    aligned: bool = True
-
-    @staticmethod
-    def of(tensor: torch.Tensor, broadcast: Sequence[int] = (0,)) -> "View":
-        """Those of the `broadcast` axes that have one entry get stride 0."""
-        sizes = enumerate(zip(tensor.shape, tensor.stride(), strict=True))
-        strides = tuple(0 if size == 1 and axis in broadcast else stride for axis, (size, stride) in sizes)
-        return View(tensor.dtype, tuple(tensor.shape), strides, tensor.data_ptr() % ALIGNMENT == 0)
-
-    @staticmethod
-    def dense(dtype: torch.dtype, shape: Sequence[int], broadcast: Sequence[int] = (0,)) -> "View":
-        """A freshly allocated tensor."""
-        return View.of(torch.empty(tuple(shape), dtype=dtype, device="meta"), broadcast)
-
-    @property
-    def span_bytes(self) -> int:
-        """From the first element to the end of the last."""
-        if math.prod(self.shape) == 0:
-            return 0
-        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return (last + 1) * self.dtype.itemsize
-
-    @property
-    def rows_aligned(self) -> bool:
-        """Whether every row is contiguous and starts on a 16-byte boundary."""
-        steps = [stride * self.dtype.itemsize for stride in self.strides[:-1]]
-        return self.aligned and self.strides[-1] == 1 and all(step % ALIGNMENT == 0 for step in steps)
+_NO_FEATURE = {"feature": False}
 
 
-def scale_broadcast(format: Format) -> tuple[int, ...]:
-    """The axes of [batch, rows, groups] along which one scale of this format may serve every element."""
-    return (0, *(axis for axis, size in enumerate(format.block, start=1) if size is None))
+@cache
+def _fields(kind: type) -> tuple[Field[Any], ...]:
+    return tuple(entry for entry in fields(kind) if entry.init and entry.metadata.get("feature", True))
 
 
-class Operand(NamedTuple):
-    """`data` is [batch, rows, bytes or floats] and `scale` is [batch, rows, groups], as stored.
+def _features(record: Any, prefix: str = "") -> Iterator[str]:
+    for entry in _fields(record.__class__):
+        value = getattr(record, entry.name)
+        if isinstance(value, Epilogue | TileScheduler | Prologue):
+            yield from _features(value)
+        elif isinstance(value, Operand):
+            yield from _features(value.format, f"{entry.name}_") if value.format else ()
+        elif entry.default is not MISSING and value != entry.default:
+            yield prefix + entry.name
 
-    Unquantized activations have no scale and no format.
-    """
 
-    data: View
-    scale: View | None = None
-    format: Format | None = None
-    layout: str = "plain"
+class Signature(NamedTuple):
+    """How a tuned table knows a problem. A quantizer has its format under `activations`, no `weights` and N = 0."""
 
-    @property
-    def element(self) -> str:
-        """A format's element type, or "bfloat16", "float16" or "float32"."""
-        return self.format.element if self.format else str(self.data.dtype).removeprefix("torch.")
+    activations: str
+    weights: str
+    layout: str
+    options: str
+    batch: int
+    n: int
+    k: int
+    m: int
 
 
 @dataclass(frozen=True)
-class GemmProblem:
-    """`out[b] = activation(a[b] @ w[b].T + bias[b])`, with no size zero. `k` counts elements.
+class Problem:
+    target: Target
 
-    Its tensors are named "a", "a_scale", "w", "w_scale", "bias" ([batch, n]) and "out" ([batch, m, n]).
+    # Whether `use(backend=...)` raises where that back end cannot serve it. Otherwise the next best kernel does.
+    needs_forced_backend: ClassVar[bool] = False
+
+    @cached_property
+    def features(self) -> frozenset[str]:
+        """A format's features go under its operand's name, as in "w_zero_point"."""
+        return frozenset(_features(self))
+
+    @property
+    def signature(self) -> Signature | None:
+        """None for a kind of problem that is not tuned."""
+        return None
+
+    def logical_shape(self, operand: str) -> tuple[int, int, int]:
+        """[batch, rows, k] of the `Operand` in that field."""
+        raise KeyError(operand)
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What follows the sum: the bias, a tensor "bias" of [batch, n], then an activation or a gate.
+
+    A gate rounds `g` and `u` to the output's type, and leaves n / 2 columns.
     """
 
-    target: str | None
-    processors: int
+    bias: View | None = None
+    activation: str | None = None
+    gate: Gate | None = None
+
+
+class Slots(NamedTuple):
+    """Routing as the caller gave it: a dense tensor "ids", with an entry for each slot, and maybe "expert_map".
+
+    A slot is skipped if its id is outside the map, or the expert that it names is outside the weights.
+    Slot i takes row `i // per_row` of the activations.
+    """
+
+    ids: View
+    expert_map: View | None
+    per_row: int
+
+
+@dataclass(frozen=True)
+class TileScheduler:
+    """Which rows meet which of the weight's matrices. By default matrix b of `a` meets matrix b of `w`.
+
+    Each `View` is a dense int32 or int64 vector on the device, in the tensor of the field's name. No value in it may
+    cause an access out of bounds, and a matrix that meets no row is not read. The activations are plain.
+
+    `counts`: as the default, but the rows of matrix b from `counts[b]` on are neither read nor need be written.
+    `offsets`: `a` and `out` are one matrix, whose rows up to `offsets[b]` meet matrix b. Later rows are zeroed if
+    `zero_rest`. With `gather`, row i of `out` takes row `gather[i]` of `a`, which is always there.
+    `slots`: `a` and `out` are one matrix, and row i of `out` is slot i's. A skipped slot's row need not be written.
+    """
+
+    counts: View | None = None
+    offsets: View | None = None
+    zero_rest: bool = False
+    gather: View | None = None
+    slots: Slots | None = None
+    typical_rows: int = field(default=0, metadata=_NO_FEATURE)  # that meet a matrix: a hint for the choice of tile
+
+    @property
+    def grouped(self) -> bool:
+        """Whether all of the weight's matrices share one matrix of activations, each taking its own rows."""
+        return self.offsets is not None or self.slots is not None
+
+
+@dataclass(frozen=True)
+class GemmProblem(Problem):
+    """`out[b] = epilogue(a[b] @ w[b].T)` for `batch` matrices. `n` counts the weight's rows, and `k` elements.
+
+    Its tensors are the parts of "a" and "w", "out" ([batch, m, columns]), and those of the epilogue and scheduler.
+    """
+
     batch: int
     m: int
     n: int
@@ -85,26 +134,100 @@ class GemmProblem:
     a: Operand
     w: Operand
     out: View
-    bias: View | None = None
-    activation: str | None = None
+    epilogue: Epilogue = Epilogue()
+    scheduler: TileScheduler = TileScheduler()
     fast_accum: bool = False
     batch_invariant: bool = False
 
+    needs_forced_backend: ClassVar[bool] = True
+
+    @property
+    def signature(self) -> Signature:
+        tuned_apart = ("fast_accum", "batch_invariant", "gate", "counts", "offsets", "gather", "slots")
+        options = " ".join([name for name in tuned_apart if name in self.features])
+        a, w = self.a.format or self.a.element, self.w.format
+        return Signature(str(a), str(w), self.w.layout, options, self.batch, self.n, self.k, self.m)
+
+    def logical_shape(self, operand: str) -> tuple[int, int, int]:
+        return (self.w.data.shape[0], self.n, self.k) if operand == "w" else (self.a.data.shape[0], self.m, self.k)
+
+
+class Normalization(NamedTuple):
+    """`kind` is "rms" or "layer"."""
+
+    kind: str
+    eps: float
+
 
 @dataclass(frozen=True)
-class QuantizeProblem:
-    """`x` is [batch, rows, k], with no size zero. A static problem reads `out.scale` instead of writing it.
+class Prologue:
+    """What precedes quantizing, in this order, in float32. Each `View` is the tensor of the field's name.
 
-    Its tensors are named "x", "data" and "scale".
+    `residual` has the shape of `x` and is overwritten with their sum, rounded to the type of `x`; later steps see that
+    rounded sum. A gate halves K. `norm_weight`, `norm_bias` and `multiplier` are [batch, rows, k], with stride 0 where
+    they are broadcast. `hadamard` is a power of two that divides k. The result is rounded to the type of `x`.
     """
 
-    target: str | None
-    processors: int
+    residual: View | None = None
+    norm: Normalization | None = None
+    norm_weight: View | None = None
+    norm_bias: View | None = None
+    gate: Gate | None = None
+    multiplier: View | None = None
+    hadamard: int | None = None
+
+
+@dataclass(frozen=True)
+class QuantizeProblem(Problem):
+    """The tensor "x", of [batch, rows, k], or 2k under a gate, goes to the parts of `out`.
+
+    Those are the tensors "data", "scale" and "zero_point". A static problem reads "scale" instead of writing it.
+    "global_scale" is always read.
+    """
+
     x: View
     format: Format
     out: Operand
-    rounding: str | None = None
+    rounding: str | None = field(default=None, metadata=_NO_FEATURE)
     static: bool = False
+    prologue: Prologue = Prologue()
+
+    @property
+    def signature(self) -> Signature:
+        batch, m, k = self.logical_shape("out")
+        fused = [name for name in ("residual", "norm", "gate", "multiplier", "hadamard") if name in self.features]
+        options = " ".join(["static"] * self.static + ["float32"] * (self.x.dtype.itemsize == 4) + fused)
+        return Signature(self.format.name, "", self.out.layout, options, batch, 0, k, m)
+
+    def logical_shape(self, operand: str) -> tuple[int, int, int]:
+        batch, rows, k = self.x.shape
+        return batch, rows, k // 2 if self.prologue.gate else k
 
 
-Problem = GemmProblem | QuantizeProblem
+@dataclass(frozen=True)
+class RouteProblem(Problem):
+    """A stable sort of the slots by expert, which leaves out the skipped ones. It writes three int32 vectors.
+
+    "offsets" and "gather" are those of `TileScheduler`; entries of "gather" past the last offset are unspecified.
+    "positions" has each slot's place in the sorted order, or -1 if it is skipped.
+    """
+
+    slots: Slots
+    experts: int
+
+
+@dataclass(frozen=True)
+class CombineProblem(Problem):
+    """Row t of "out" ([tokens, h]) is the float32 sum, in slot order, of token t's rows of "y" ([slots, h]).
+
+    Each is multiplied by its entry of "weights" ([tokens, top_k]), if there are any. If `sorted`, slot i has row
+    `positions[i]`, as `RouteProblem` wrote it; else it has row i. A skipped slot adds nothing, whatever its row and
+    its weight hold.
+    """
+
+    y: View
+    weights: View | None
+    out: View
+    slots: Slots
+    experts: int
+    sorted: bool

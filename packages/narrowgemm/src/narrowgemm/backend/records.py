@@ -4,18 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
 from narrowgemm_formats import Layout
 
-from .problems import GemmProblem, QuantizeProblem
+from .problems import CombineProblem, GemmProblem, Problem, QuantizeProblem, RouteProblem
 
 Tensors = Mapping[str, torch.Tensor]
 Launch = Callable[[Tensors], None]
 
-ProblemT = TypeVar("ProblemT", GemmProblem, QuantizeProblem)
+ProblemT = TypeVar("ProblemT", bound=Problem)
 ConfigT = TypeVar("ConfigT", bound=Hashable)
 
 
@@ -35,15 +35,32 @@ class Kernel(ABC, Generic[ProblemT, ConfigT]):
     """One record drives dispatch, tests, tuning and offline compilation.
 
     Of the kernels that accept a problem the highest `rank` wins: general ones are 0, tuned ones 100 and up.
+    `features` names those that it implements, as `Problem.features` does.
     """
 
+    problem_type: ClassVar[type[Problem]]
     name: str
     backend: str
     rank: int
+    features: frozenset[str] = frozenset()
+
+    def declines(self, problem: ProblemT) -> str | None:
+        """Why this kernel is not given the problem: a feature that it has not declared, or its own reason."""
+        if problem.features <= self.features:
+            return self.rejects(problem)
+        return f"it does not implement {', '.join(sorted(problem.features - self.features))}"
+
+    def layouts_for(self, problem: ProblemT) -> Mapping[str, Sequence[str]]:
+        """For each `Operand` field of the problem, the layouts that this kernel takes, best first."""
+        return {}
+
+    def handicap(self, problem: ProblemT) -> int:
+        """For operands in the layouts that the caller has them in. A lower handicap wins over any rank."""
+        return 0
 
     @abstractmethod
     def rejects(self, problem: ProblemT) -> str | None:
-        """Why this kernel cannot serve the problem, whose operands are in layouts that it lists."""
+        """Why this kernel cannot serve the problem, whose features and layouts are among those that it lists."""
 
     @abstractmethod
     def configs(self, problem: ProblemT) -> Sequence[ConfigT]:
@@ -57,8 +74,18 @@ class Kernel(ABC, Generic[ProblemT, ConfigT]):
 class GemmKernel(Kernel[GemmProblem, ConfigT]):
     """Layouts are listed best first; `prepare` gives a weight the first that can hold it."""
 
+    problem_type = GemmProblem
     activation_layouts: tuple[str, ...] = ("plain",)
     weight_layouts: tuple[str, ...] = ("plain",)
+
+    def layouts_for(self, problem: GemmProblem) -> Mapping[str, Sequence[str]]:
+        ragged = problem.scheduler.grouped or problem.scheduler.counts
+        return {"a": ("plain",) if ragged else self.activation_layouts, "w": self.weight_layouts}
+
+    def handicap(self, problem: GemmProblem) -> int:
+        """Repacking a weight on every call costs more than a tuned kernel saves, and unpacking never fails."""
+        layouts = self.layouts_for(problem)["w"]
+        return 0 if problem.w.layout in layouts else 1 if "plain" in layouts else 2
 
     @abstractmethod
     def accumulator(self, problem: GemmProblem, config: ConfigT) -> str:
@@ -68,10 +95,22 @@ class GemmKernel(Kernel[GemmProblem, ConfigT]):
 class QuantizeKernel(Kernel[QuantizeProblem, ConfigT]):
     """`layouts` are those that it writes directly; any other is converted afterwards."""
 
+    problem_type = QuantizeProblem
     layouts: tuple[str, ...] = ("plain",)
 
+    def layouts_for(self, problem: QuantizeProblem) -> Mapping[str, Sequence[str]]:
+        return {"out": self.layouts}
 
-AnyKernel = GemmKernel[Any] | QuantizeKernel[Any]
+
+class RouteKernel(Kernel[RouteProblem, ConfigT]):
+    problem_type = RouteProblem
+
+
+class CombineKernel(Kernel[CombineProblem, ConfigT]):
+    problem_type = CombineProblem
+
+
+AnyKernel = Kernel[Any, Any]
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ import torch
 
 from narrowgemm_formats import Format
 
-from .._api import gemm, quantize
-from .._dtypes import FLOATS, as_bytes, check_device, check_tensor
-from .._prepare import prepare
-from .._qtensor import QTensor
-from ..backend.settings import current_settings
+from .._dispatch.settings import current_settings
+from .._ops.api import gemm, quantize
+from .._ops.prepare import prepare
+from .._tensor.dtypes import FLOATS, as_bytes, check_device, check_tensor
+from .._tensor.qtensor import QTensor
 from ._layouts import activation_layout
 from ._scheme import SCHEME_KEY, Scheme, read_scheme, stored_scheme
 

@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from narrowgemm_formats import Format
 
-from .._api import quantize
-from .._dtypes import FLOATS
+from .._ops.api import quantize
+from .._tensor.dtypes import FLOATS
 from ._linear import Linear, layer_options
 from ._plan import Plan, match_plan, read_plan, refuse, shape_fault
 from ._scheme import CALIBRATED, Scheme

@@ -9,8 +9,8 @@ import torch
 
 from narrowgemm_formats import Format
 
-from .._dtypes import FLOATS, either
-from .._gemm_checks import INT8_K_LIMIT
+from .._ops.gemm_checks import INT8_K_LIMIT
+from .._tensor.dtypes import FLOATS, either
 from ._scheme import Scheme, as_scheme
 
 Plan = Mapping[str, Scheme | Sequence[Format | str | None] | Mapping[str, Any] | None]

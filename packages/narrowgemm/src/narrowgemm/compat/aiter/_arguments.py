@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._dtypes import check_tensor
-from ..._qtensor import QTensor
+from ..._tensor.dtypes import check_tensor
+from ..._tensor.qtensor import QTensor
 
 FAMILIES = {torch.int8: "int8", torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "bf8"}
 

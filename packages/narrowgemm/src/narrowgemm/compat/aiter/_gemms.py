@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..._dtypes import as_bytes, check_tensor
-from ..._qtensor import QTensor
-from ...backend.settings import current_settings
+from ..._dispatch.settings import current_settings
+from ..._tensor.dtypes import as_bytes, check_tensor
+from ..._tensor.qtensor import QTensor
 from ._arguments import family, matrix, only, row_scaled, unshuffled, wrapped
 from ._repacked import product
 
@@ -132,7 +132,11 @@ def gemm_a8w8_blockscale(
 
 def _mx_layout(scale_arch: str | None, device: torch.device) -> str:
     only("scale_arch", scale_arch, None, "gfx950", "gfx1250")
-    if scale_arch is None and not torch.compiler.is_compiling() and current_settings().target_for(device) == "gfx1250":
+    if (
+        scale_arch is None
+        and not torch.compiler.is_compiling()
+        and current_settings().target_for(device).name == "gfx1250"
+    ):
         warnings.warn(
             "the scales are read as shuffle_scale writes them, but on gfx1250 AITER reads 32 x 4 tiles; "
             "pass scale_arch='gfx950' or scale_arch='gfx1250' to say which they are",

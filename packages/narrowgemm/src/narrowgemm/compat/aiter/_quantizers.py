@@ -5,8 +5,8 @@ from torch import Tensor
 
 from narrowgemm_formats import Format
 
-from ..._api import quantize
-from ..._dtypes import check_device, check_tensor
+from ..._ops.api import quantize
+from ..._tensor.dtypes import check_device, check_tensor
 from ._arguments import FAMILIES, family, matrix, only
 from ._shuffles import with_spare_rows
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from ... import _ops
-from ..._api import gemm
-from ..._dtypes import as_bytes
-from ..._explain import explain
-from ..._gemm import multiply
-from ..._gemm_checks import Options, check_types
-from ..._prepare import prepare
-from ..._qtensor import QTensor
-from ...backend.settings import current_settings
+from ..._dispatch.settings import current_settings
+from ..._ops import library as _ops
+from ..._ops.api import gemm
+from ..._ops.explain import explain
+from ..._ops.gemm import multiply
+from ..._ops.gemm_checks import Options, check_types
+from ..._ops.prepare import prepare
+from ..._tensor.dtypes import as_bytes
+from ..._tensor.qtensor import QTensor
 
 
 @dataclass

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from narrowgemm_formats import TILINGS
 
-from ..._dtypes import check_tensor
+from ..._tensor.dtypes import check_tensor
 from ._arguments import FAMILIES, matrix, only
 
 _SCALE_ROWS = 256

@@ -1,0 +1,81 @@
+"""Files of shapes: ours, AITER's, and as people save them."""
+
+from pathlib import Path
+
+import pytest
+
+from narrowgemm._bench.cases import Case, Overrides, gather
+
+FORMATS = Overrides(activations="fp8_row", weights="mxfp4")
+CLEAN = [Case("fp8_row", "mxfp4", 16, 2112, 7168), Case("fp8_row", "mxfp4", 1000, 4096, 4096)]
+
+
+def read(tmp_path, content, given=FORMATS, name="shapes.csv"):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return gather([tmp_path / name], given)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "m,n,k\n16,2112,7168\n1000,4096,4096\n",
+        "\ufeffM;N;K\r\n16;2112;7168\r\n;;\r\n1.000;4096;4096\r\n",
+        "K\tN\tM\n7168\t2112\t16\n\n4096\t4096\t1000",
+        'Our shapes,,\n,,\n M , N , K ,note\n16.0, 2112, 7168,"a, b"\n"1,000","4,096",4096,\n',
+        "layer,m,n,k\nq,16,2.112E+03,7168\no,1000,4096,4096\nTotal,1016,6208,11264\n",
+        "sep=;\nm;n;k\r16;2112;7168\r1000;4096;4096\r16;2112;7168\r",
+        "m,n,k,note\n16,2112,7168,größe\nm,n,k,note\n1000,4096,4096,\n".encode("cp1252"),
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_clean_files_cases(tmp_path, content):
+    assert read(tmp_path, content) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("m,n,k\n16,2112,7168\n\nx,1,2\n4,0,32\n", r"(?s)line 4: m is 'x'.*line 5: n is '0'"),
+        ("m,n,k\n16,2112\n", "line 2: k is empty"),
+        ("m,n,k\n16,2,112,7168\n", "line 2: it has 4 cells"),
+        ("m,n,k\n16,32,33\n", "line 2: .*K"),
+        ("m\tn\tk\n1.000\t32\t32\n", "may be 1 or 1000"),
+        ("m,n,k,M\n1,2,4,8\n", "names the column m twice"),
+        ("m,n,k\n3.28E+04,32,32\n", "line 2: m is '3.28E.*in digits"),
+        ("m,n,k\n", "no rows"),
+        ("m,n,k\n1,2,4\n".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "formats"),
+    [
+        (
+            "a8w8_bpreshuffle_tuned_gemm.csv",
+            "gfx,cu_num,M,N,K,q_dtype_w,kernelId,splitK,us\ngfx950,256,16,2112,7168,torch.float8_e4m3fn,3,0,9.1\n",
+            ("fp8_row", "fp8_row"),
+        ),
+        ("a8w8_untuned_gemm.csv", "M,N,K,q_dtype_w\n16,2112,7168,torch.int8\n", ("int8_row", "int8_row")),
+        ("a8w8_blockscale_untuned_gemm.csv", "M,N,K\n16,2112,7168\n", ("fp8_group128", "fp8_block128")),
+        ("a4w4_blockscale_tuned_gemm.csv", "cu_num,M,N,K\n256,16,2112,7168\n", ("mxfp4", "mxfp4")),
+    ],
+)
+def test_aiters_tables_name_their_formats(tmp_path, name, content, formats):
+    assert read(tmp_path, content, Overrides(), name) == [Case(*formats, 16, 2112, 7168)]
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        ("wan2.2", (75600, 13824, 5120)),
+        ("deepseek-v3", (16, 2112, 7168)),
+        ("llama-3", (1, 6144, 4096)),
+        ("qwen3", (8192, 5120, 25600)),
+        ("gpt-oss", (64, 2880, 2880)),
+    ],
+)
+def test_the_shipped_shapes_are_read(model, shape):
+    assert Case("fp8_row", "mxfp4", *shape) in gather([Path(__file__).parents[3] / "shapes" / f"{model}.csv"], FORMATS)

@@ -1,0 +1,19 @@
+import gc
+
+import pytest
+
+from narrowgemm._bench.timing import Sprint
+
+
+def test_no_garbage_is_collected_during_a_capture_even_if_it_fails(card):
+    collecting = []
+
+    def call():
+        collecting.append(gc.isenabled())
+        if len(collecting) == 3:
+            raise RuntimeError("a fault")
+
+    with pytest.raises(RuntimeError, match="a fault"):
+        Sprint().enter("ours", [call] * 3)
+    assert collecting == [True, False, False]
+    assert gc.isenabled()

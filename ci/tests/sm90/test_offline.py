@@ -1,0 +1,174 @@
+"""What can be shown of the Hopper kernels with no card: who is chosen, and what the compiler makes."""
+
+import re
+import subprocess
+from itertools import product
+from unittest import mock
+
+import pytest
+import torch
+import triton
+from triton.backends.nvidia import driver
+
+import narrowgemm as ng
+from harness import gemm_problem, quantize_problem, random_operand
+from harness.hopper import A8W4, MAIN_PAIRS, OTHER_PAIRS
+from narrowgemm.backend import kernels
+from narrowgemm_formats import FORMATS
+from narrowgemm_gluon.sm90.configs import Decode, DecodeTile, Prefill
+from narrowgemm_gluon.sm90.heuristic import splittings
+from narrowgemm_gluon.sm90.records import BACKEND
+from narrowgemm_gluon.sm90.tiles import decode_tiles, prefill_tiles
+
+pytestmark = pytest.mark.hopper
+
+
+@pytest.fixture(autouse=True)
+def targeting_sm90():
+    with ng.use(target="sm90"):
+        yield
+
+
+@pytest.mark.parametrize("pair", MAIN_PAIRS + OTHER_PAIRS, ids=str)
+def test_prepare_leads_to_the_tuned_kernel_at_every_m(pair):
+    w = ng.prepare(random_operand(pair.w, (200, 256)), activations=pair.a)
+    assert ng.prepare(w, activations=pair.a) is w
+    for m in (1, 65, 5000):
+        explanation = ng.explain(random_operand(pair.a, (m, 256)), w)
+        assert (explanation.kernel, explanation.converts) == (pair.kernel.name, {})
+        assert explanation.accumulator != "hopper_fp8_fast"
+
+
+def test_a_weight_is_converted_only_if_a_kernel_needs_it():
+    a, w = random_operand("fp8_row", (5, 256)), random_operand("mxfp4", (200, 256))
+    unprepared = ng.explain(a, w)
+    assert (unprepared.kernel, unprepared.converts) == ("triton.gemm", {})
+    assert "see prepare" in unprepared.declined[A8W4.kernel.name]
+    with ng.use(backend="gluon"):
+        assert ng.explain(a, w).converts == {"w": "sm90_mxfp4_fp8"}
+    prepared = ng.prepare(w, activations="fp8_row")
+    assert ng.explain(torch.ones(5, 256), prepared).converts == {"w": "plain"}
+    with pytest.raises(ValueError, match="the target is sm90, but the tensors are on cpu"):
+        ng.gemm(a, prepared)
+
+
+@pytest.mark.parametrize("pair", MAIN_PAIRS, ids=str)
+def test_decode_scratch_is_a_few_megabytes(pair):
+    for m, n, k in (
+        (m, *shape) for m in (1, 16, 64) for shape in ((7168, 16384), (2112, 7168), (576, 7168), (64, 65536))
+    ):
+        problem = pair.problem(m, n, k)
+        scratch = pair.kernel.plan(problem, pair.kernel.configs(problem)[0]).scratch
+        assert sum(scratch.values()) < 5e6 + 2 * m * k * (pair.a == "mxfp8")
+
+
+@pytest.mark.parametrize("kernel", BACKEND.kernels, ids=lambda kernel: kernel.name)
+def test_every_tile_of_every_mode_is_ranked(kernel):
+    formats = [*FORMATS, "int4:e4m3fn:1x128", "int8:float32:1x128"]
+    pairs = product((*formats, torch.bfloat16, torch.float16), formats)
+    problems = [gemm_problem("sm90", a, w, 256, 2048, 4096, fast_accum=True) for a, w in pairs]
+    taken = [problem for problem in problems if not kernel.declines(problem)]
+    assert taken
+    for problem in taken:
+        mode, ranked = kernel.mode(problem), {config.tile for config in kernel.configs(problem)}
+        assert ranked == {*decode_tiles(mode), *prefill_tiles(mode)}
+
+
+def machine_code(launch, tmp_path):
+    compiled, cubin = launch.compile("sm90"), tmp_path / "kernel.cubin"
+    assert compiled.metadata.shared <= 227 * 1024
+    cubin.write_bytes(compiled.asm["cubin"])
+    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin], text=True)
+
+
+def tile_cases():
+    """CI compiles the last tile of each pipeline for each main pair, and of decode for every third other pair.
+
+    Newer Tritons take five times as long over a prefill tile, so they compile every third main pair's.
+    """
+    prefilled = MAIN_PAIRS[:: 1 if triton.__version__.startswith("3.6.") else 3]
+    for pair in MAIN_PAIRS + OTHER_PAIRS:
+        for tiles in (decode_tiles(pair.mode), prefill_tiles(pair.mode)):
+            for index, tile in enumerate(tiles):
+                pairs = MAIN_PAIRS + OTHER_PAIRS[::3] if isinstance(tile, DecodeTile) else prefilled
+                sampled = tile is tiles[-1] and pair in pairs
+                marks = () if sampled else pytest.mark.exhaustive
+                yield pytest.param(pair, tile, id=f"{pair}-{type(tile).__name__}{index}", marks=marks)
+
+
+@pytest.mark.parametrize(("pair", "tile"), list(tile_cases()))
+def test_a_tile_compiles_to_wgmmas_that_are_not_serialized(pair, tile, tmp_path):
+    config = Decode(tile, 2) if isinstance(tile, DecodeTile) else Prefill(tile, 132, 132)
+    plan = pair.kernel.plan(pair.problem(1000, 4096, 4096, bias=torch.bfloat16, activation="silu"), config)
+    code = [machine_code(launch, tmp_path) for launch in plan.launches][-1]
+    assert 0 < code.count("WARPGROUP.DEPBAR") < len(re.findall(r"\b[HIQ]GMMA", code))
+    ptx = plan.launches[-1].compile("sm90").asm["ptx"]
+    if isinstance(config, Decode):
+        _, exchanging = ptx.split("fence.release.sync_restrict")
+        assert not re.search(r"st\.shared|stmatrix", exchanging), "it writes over a part that other blocks read"
+    else:
+        marked = r"st\.shared\S+\s+\[%r\d+\+(\d+)\], \{1515870810.*?global_smem;.*?add\.s32\s+%r\d+, %r\d+, (\d+);"
+        by_gluon, by_address = re.search(marked, ptx, re.DOTALL).groups()
+        assert by_gluon == by_address, "the ring is not first in shared memory"
+
+
+def driver_calls(launch, monkeypatch):
+    """What a launch asks of the C functions beneath the installed Triton's launcher."""
+    compiled, built = launch.compile("sm90"), mock.MagicMock()
+    monkeypatch.setattr(driver, "compile_module_from_src", lambda *_, **__: built, raising=False)
+    monkeypatch.setattr(driver, "PyKernelArg", mock.MagicMock(), raising=False)
+    monkeypatch.setattr(driver, "library_dirs", list)
+    monkeypatch.setattr(triton.runtime.driver, "_active", mock.Mock(utils=built, launcher_cls=driver.CudaLauncher))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
+    monkeypatch.setattr(compiled, "_run", driver.CudaLauncher(compiled.src, compiled.metadata))
+    monkeypatch.setattr(type(launch), "_compiled", lambda *_: compiled)
+    launch(dict.fromkeys(("a", "a_scale", "w", "w_scale", "out", "scratch"), torch.empty(16, dtype=torch.uint8)))
+    return built.method_calls
+
+
+def test_a_prefill_launch_encodes_its_own_boxes(monkeypatch):
+    pair = MAIN_PAIRS[1]
+    tile = next(tile for tile in prefill_tiles(pair.mode) if tile.columns == 80)
+    (launch,) = pair.kernel.plan(pair.problem(1000, 4112, 4096), Prefill(tile, 132)).launches
+    boxes = [call.args[4] for call in driver_calls(launch, monkeypatch) if call[0].startswith("fill_tma_descriptor")]
+    assert boxes[:4] == [[128, 128], [4112 % 128, 128], [80, 128], [1000 % 80, 128]]
+
+
+@pytest.mark.parametrize(("clustered", "grid", "blocks"), [(True, (10, 1, 1), 3), (False, (10, 3, 1), 1)])
+def test_a_decode_launch_asks_for_its_own_clusters(clustered, grid, blocks, monkeypatch):
+    pair = MAIN_PAIRS[1]
+    plan = pair.kernel.plan(pair.problem(8, 640, 4096), Decode(decode_tiles(pair.mode)[0], 3, clustered=clustered))
+    assert bool(plan.scratch) != clustered
+    (arguments,) = [call.args for call in driver_calls(*plan.launches, monkeypatch) if call[0] == "launch"]
+    assert arguments[:3] == grid
+    assert (4, blocks, plan.launches[0].compile("sm90").metadata.shared) in arguments
+
+
+@pytest.mark.parametrize(
+    ("tiles", "expected"),
+    [
+        (9, [(1, False), (8, True), (14, False), (16, False)]),
+        (33, [(1, False), (3, True), (4, False), (6, True), (8, False), (8, True), (12, False)]),
+        (64, [(1, False), (2, True), (3, True), (4, False), (5, True), (6, False)]),
+        (200, [(1, False)]),
+    ],
+)
+def test_parts_meet_in_scratch_only_where_no_cluster_of_as_many_fits(tiles, expected):
+    ways = splittings(decode_tiles(A8W4.mode)[0], A8W4.problem(1, 64 * tiles, 16384), A8W4.mode)
+    assert [(way.splits, way.clustered) for way in ways] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "problem", "instruction"),
+    [
+        ("triton.quantize_groups", quantize_problem("sm90", "mxfp4", 4096, 7168), "LDG.E.128"),
+        ("triton.quantize_rows", quantize_problem("sm90", "fp8_row", 4096, 7168), "LDG.E.128"),
+        ("triton.quantize", quantize_problem("sm90", "fp8_block128", 4096, 7168), "LDG.E.128"),
+        ("triton.gemm", gemm_problem("sm90", "fp8_row", "mxfp4", 1000, 4096, 4096), "HGMMA"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_portable_kernels_compile(name, problem, instruction, tmp_path):
+    kernel = next(kernel for kernel in kernels() if kernel.name == name)
+    codes = [machine_code(launch, tmp_path) for launch in kernel.plan(problem, kernel.configs(problem)[0]).launches]
+    assert instruction in codes[-1]

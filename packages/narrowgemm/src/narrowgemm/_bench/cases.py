@@ -1,0 +1,136 @@
+"""The shapes and formats to time, from flags or from a CSV file: ours, or one of AITER's tuning tables."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import torch
+
+from narrowgemm_formats import FORMATS, Format
+
+from .._csv import Line, listed, read_sheet
+from .._dispatch.tables import OPTIONS
+
+FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+# AITER names a table's formats in its column q_dtype_w, or else only in the name of its file.
+_AITER_TYPES = {
+    "int8": "int8_row",
+    "float8_e4m3fn": "fp8_row",
+    "float8_e4m3fnuz": "fp8_row",
+    "float8_e5m2": "bf8_row",
+}
+_AITER_FILES = {
+    r"a4w4_blockscale_(un)?tuned_gemm": ("mxfp4", "mxfp4"),
+    r"a8w8_blockscale_(bpreshuffle_)?(un)?tuned_gemm": ("fp8_group128", "fp8_block128"),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """A GEMM; or, with no `weights` and N = 0, the quantizing of M x K bf16 values to `activations`."""
+
+    activations: str
+    weights: str
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    options: tuple[str, ...] = ()
+    origin: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        what = f"{self.activations} x {self.weights}" if self.weights else f"quantize to {self.activations}"
+        sizes = [f"batch={self.batch}"] * (self.batch > 1) + [f"M={self.m}"] + [f"N={self.n}"] * (self.n > 0)
+        return " ".join([what, *sizes, f"K={self.k}", *self.options])
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What flags say, which takes the place of a file's columns. With `quantize`, a GEMM stands for its quantizer."""
+
+    sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    activations: str = ""
+    weights: str = ""
+    options: tuple[str, ...] = ()
+    quantize: bool = False
+
+
+def kind_named(role: str, text: str, floats: bool) -> str:
+    """The proper name of a format or, if `floats`, of a float type."""
+    name = text.lower().removeprefix("torch.")
+    name = _SHORT_NAMES.get(name, name)
+    try:
+        return name if floats and name in FLOATS else Format.of(name).name
+    except ValueError:
+        if not text:
+            raise ValueError(f"no format is given for the {role}; use --{role}, or a column of that name") from None
+        known = [*FORMATS, *(FLOATS if floats else ())]
+        raise ValueError(f"{role} is {text!r}; use one of {', '.join(known)}") from None
+
+
+def _formats_of(line: Line, file_name: str) -> tuple[str, str]:
+    if "activations" in line.cells or "weights" in line.cells:
+        return line.text("activations"), line.text("weights")
+    for pattern, formats in _AITER_FILES.items():
+        if re.search(pattern, file_name):
+            return formats
+    dtype = line.text("q_dtype_w").lower().removeprefix("torch.")
+    return (_AITER_TYPES.get(dtype, dtype),) * 2
+
+
+def _options_of(line: Line) -> set[str]:
+    options = set(line.text("options").lower().replace(",", " ").split())
+    if unknown := sorted(options - set(OPTIONS)):
+        raise ValueError(f"options has {unknown[0]!r}; use {' or '.join(OPTIONS)}")
+    return options
+
+
+def _cases_of(path: Path | None, given: Overrides, line: Line) -> list[Case]:
+    def sizes(name: str) -> Sequence[int]:
+        return given.sizes.get(name) or [line.whole(name)]
+
+    activations, weights = _formats_of(line, path.name if path else "")
+    alone = "weights" in line.cells and not (weights or line.text("n") or given.sizes.get("n"))
+    quantizer = given.quantize or alone
+    activations = kind_named("activations", given.activations or activations, floats=not quantizer)
+    weights = "" if quantizer else kind_named("weights", given.weights or weights, floats=False)
+    asked = _options_of(line) | set(given.options)
+    options = tuple(name for name in OPTIONS if name in asked and not quantizer)
+    batch = next((line.whole(name) for name in ("batch", "b") if line.text(name)), 1)
+    origin = f"{path}, line {line.number}: " if path else ""
+    cases = []
+    for n, k, m in product([0] if quantizer else sizes("n"), sizes("k"), sizes("m")):
+        for kind in {activations, weights} - {"", *FLOATS}:
+            Format.of(kind).data_shape((k,))
+        cases.append(Case(activations, weights, m, n, k, batch, options, origin))
+    return cases
+
+
+def gather(paths: Sequence[Path], given: Overrides) -> list[Case]:
+    """Each case once, with those of one weight together. Every bad row is named before any work starts."""
+    needed = [name for name in ("m", "k") if not given.sizes.get(name)] or ["n"]
+    cases, complaints = [], []
+    for path in paths:
+        rows, refused = read_sheet(path, needed, partial(_cases_of, path, given))
+        cases += [case for row in rows for case in row]
+        complaints += refused if rows or refused else [f"{path}: it has no rows under its header"]
+    if complaints:
+        raise ValueError(listed(complaints))
+    if not paths:
+        if absent := [f"-{name}" for name in ("mk" if given.quantize else "mnk") if not given.sizes.get(name)]:
+            raise ValueError(f"name a CSV file of shapes, or give {' and '.join(absent)}")
+        cases = _cases_of(None, given, Line(0, {}))
+    groups: dict[object, list[Case]] = {}
+    for case in dict.fromkeys(cases):
+        groups.setdefault(weight_of(case), []).append(case)
+    return [case for group in groups.values() for case in group]
+
+
+def weight_of(case: Case) -> tuple[str, str, int, int, int]:
+    """Cases that agree in this can share one prepared weight."""
+    return case.activations, case.weights, case.batch, case.n, case.k

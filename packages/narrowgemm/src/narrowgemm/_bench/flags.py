@@ -1,0 +1,36 @@
+"""The flags by which `tune` and `bench` name their cases."""
+
+import argparse
+from pathlib import Path
+
+from .._dispatch.settings import BACKENDS
+from .._dispatch.tables import OPTIONS
+from ..backend.targets import COMPUTE_UNITS
+from .cases import Case, Overrides, gather
+
+
+def _size(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 2**31):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {2**31 - 1}")
+    return int(text)
+
+
+def add_case_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("files", nargs="*", type=Path, metavar="CSV", help="shapes, under the columns m, n and k; flags override them")
+    for name in "mnk":
+        add(f"-{name}", f"--{name}", nargs="+", type=_size, help=f"one or more values of {name.upper()}")
+    add("-a", "--activations", default="", metavar="FORMAT", help="a format, or bfloat16, float16 or float32")
+    add("-w", "--weights", default="", metavar="FORMAT")
+    add("--quantize", action="store_true", help="the quantizer of each GEMM's activations, in place of the GEMM")
+    for name in OPTIONS:
+        add(f"--{name.replace('_', '-')}", action="store_true", help=f"call gemm with {name}=True")
+    add("--backend", choices=[name for name in BACKENDS if name != "reference"], help="force one back end")
+    add("--preshuffle", action=argparse.BooleanOptionalAction, default=True, help="prepare weights (the default)")
+    add("--target", choices=list(COMPUTE_UNITS), help="an AMD one whose card is absent is emulated: checked, not timed")
+
+
+def cases_from(flags: argparse.Namespace) -> list[Case]:
+    sizes = {name: getattr(flags, name) or () for name in "mnk"}
+    options = tuple(name for name in OPTIONS if getattr(flags, name))
+    return gather(flags.files, Overrides(sizes, flags.activations, flags.weights, options, flags.quantize))

@@ -1,0 +1,87 @@
+"""Adding rows to a tuned table, so that neither an interrupt nor another tuner loses any."""
+
+import csv
+import os
+import shutil
+import time
+from pathlib import Path
+
+from filelock import FileLock
+
+from .._csv import listed
+from .._dispatch import replay as _replay
+from .._dispatch.tables import COLUMNS, VERSION, Key, Row, indexed, read_table
+from .._ops import gemm as _gemm
+from .._ops import quantize as _quantize
+
+_SECONDS_BETWEEN_SAVES = 3
+_TILE_ROWS = 16
+
+
+def least_m(m: int) -> int:
+    """The least M that a winner at `m` serves. Down to it a config has nearly the same work, and never more."""
+    return m + 1 - max(1, m // 8, min(m // 2, _TILE_ROWS))
+
+
+def forget_choices() -> None:
+    """Make this process's next calls read the tables again."""
+    indexed.cache_clear()
+    _gemm._known.clear()
+    _replay.latest.clear()
+    _quantize._known.clear()
+
+
+class Store:
+    """Beside the table, a file ending in .faulted lists the configs that cost a run its card."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self._faulted = self._beside("faulted")
+        self.rows, self._new, self._saved_at = self._read(), dict[tuple[Key, int], Row](), time.monotonic()
+        self._faults = self._faulted.read_text().splitlines() if self._faulted.exists() else []
+
+    def _beside(self, ending: str) -> Path:
+        return self.path.with_name(f"{self.path.name}.{ending}")
+
+    def _read(self) -> dict[tuple[Key, int], Row]:
+        rows, complaints = read_table(self.path) if self.path.exists() else ([], [])
+        if complaints:
+            raise ValueError(f"the table is left as it is; mend or delete these rows:\n{listed(complaints)}")
+        return {(row.key, row.m): row for row in rows}
+
+    def check_writable(self) -> None:
+        if self.path.exists() and not self.path.is_file():
+            raise ValueError(f"{self.path} is not a plain file; name a CSV file as the table")
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._beside("lock").touch()
+
+    def add(self, row: Row) -> None:
+        self._new[row.key, row.m] = row
+        if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
+            self.save()
+
+    def save(self) -> None:
+        if not self._new:
+            return
+        with FileLock(self._beside("lock")):
+            self.rows = self._read() | self._new
+            notes = list(dict.fromkeys(column for row in self.rows.values() for column in row.notes))
+            with self._beside("new").open("w", encoding="utf-8", newline="") as file:
+                writer = csv.writer(file, lineterminator="\n")
+                writer.writerow([*COLUMNS, *notes])
+                for _, row in sorted(self.rows.items()):
+                    writer.writerow([VERSION, *row.key, row.least_m, row.m, row.config, *map(row.notes.get, notes)])
+                file.flush()
+                os.fsync(file.fileno())
+            if self.path.exists():
+                shutil.copymode(self.path, file.name)
+            os.replace(file.name, self.path)
+        self._new, self._saved_at = {}, time.monotonic()
+
+    def faulted(self, key: Key, m: int) -> list[str]:
+        start = f"{(*key, m)} "
+        return [line.removeprefix(start) for line in self._faults if line.startswith(start)]
+
+    def note_fault(self, key: Key, m: int, config: str) -> None:
+        with self._faulted.open("a") as file:
+            print((*key, m), config, file=file)

@@ -1,0 +1,1 @@
+"""The public calls. Each validates its arguments and describes its problems."""

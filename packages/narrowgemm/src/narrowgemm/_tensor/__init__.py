@@ -1,0 +1,1 @@
+"""Quantized tensors: their parts, layouts and shards."""

@@ -1,0 +1,39 @@
+"""Dequantizing in torch's own operations, which serve every device and never leave it."""
+
+import torch
+
+from .qtensor import QTensor
+
+
+def _e2m1(codes: torch.Tensor) -> torch.Tensor:
+    """The three magnitude bits, placed in an e4m3, stand for the same value times 2^-6."""
+    return (((codes & 8) << 4) | ((codes & 7) << 2)).view(torch.float8_e4m3fn).float() * 64
+
+
+def _int4(codes: torch.Tensor) -> torch.Tensor:
+    return (codes ^ 8).float() - 8
+
+
+def _spread(per_group: torch.Tensor, q: QTensor) -> torch.Tensor:
+    """One value for each scale, in a shape that broadcasts against the elements."""
+    block_rows, block_columns = q.format.block
+    if block_rows is not None and block_rows > 1 and per_group.ndim > 1:
+        per_group = per_group.repeat_interleave(block_rows, dim=-2)[..., : q.shape[-2], :]
+    if block_columns is not None:
+        per_group = per_group.repeat_interleave(block_columns, dim=-1)[..., : q.shape[-1]]
+    return per_group
+
+
+def decode(q: QTensor, dtype: torch.dtype) -> torch.Tensor:
+    """The product of element and scale is taken in float32, or in float64 if that is asked for."""
+    q, wide = q.plain(), torch.promote_types(dtype, torch.float32)
+    values = q.data
+    if q.format.per_byte == 2:
+        codes = torch.stack([values & 0xF, values >> 4], dim=-1).flatten(-2)
+        values = _e2m1(codes) if q.format.element == "e2m1" else _int4(codes)
+    values = values.to(wide)
+    if q.zero_point is not None:
+        values = values - _spread(q.zero_point, q)
+    scale = (q.scale.view(torch.float8_e8m0fnu) if q.format.scale == "e8m0" else q.scale).float().to(wide)
+    values = values * _spread(scale, q)
+    return (values if q.global_scale is None else values * q.global_scale).to(dtype).contiguous()

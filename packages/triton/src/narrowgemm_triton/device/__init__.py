@@ -1,0 +1,1 @@
+"""Device functions that the Triton and Gluon kernels share."""
