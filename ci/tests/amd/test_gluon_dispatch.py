@@ -21,7 +21,6 @@ from narrowgemm.backend.targets import device_target
 from narrowgemm.testing import check_gemm
 from narrowgemm_emulator import emulate
 from narrowgemm_gluon.amd.tiles import Config
-from narrowgemm_triton.relaunch import relauncher
 from narrowgemm_triton.toolchain import triton_rejects
 
 TARGETS = ("gfx950", "gfx1250")
@@ -138,9 +137,8 @@ def test_the_relaunch_that_a_card_takes_passes_the_same_arguments(target):
     tensors |= {name: torch.empty(size, dtype=torch.uint8) for name, size in plan.scratch.items()}
     with emulate(target):
         for launch in plan.launches:
-            bound = launch._bound(tensors)
-            compiled = launch.function.warmup(*bound, grid=launch.grid, **launch.options)
-            relauncher(compiled, (*launch.grid, 1, 1)[:3], launch.arguments, bound, 0)(tensors)
+            launch.load(-1, tensors)
+            launch.at(-1, 0, {name: tensor.data_ptr() for name, tensor in tensors.items()})()
         assert torch.equal(tensors["out"], checked_gemm(case.name, a, w, config=config, out_dtype=torch.float32))
 
 

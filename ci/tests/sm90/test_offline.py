@@ -3,15 +3,14 @@
 import re
 import subprocess
 from itertools import product
-from unittest import mock
 
 import pytest
 import torch
 import triton
-from triton.backends.nvidia import driver
 
 import narrowgemm as ng
 from harness import gemm_problem, quantize_problem, random_operand
+from harness.cuda_driver import driver_calls
 from harness.hopper import A8W4, MAIN_PAIRS, OTHER_PAIRS
 from narrowgemm.backend import kernels
 from narrowgemm_formats import FORMATS
@@ -112,36 +111,22 @@ def test_a_tile_compiles_to_wgmmas_that_are_not_serialized(pair, tile, tmp_path)
         assert by_gluon == by_address, "the ring is not first in shared memory"
 
 
-def driver_calls(launch, monkeypatch):
-    """What a launch asks of the C functions beneath the installed Triton's launcher."""
-    compiled, built = launch.compile("sm90"), mock.MagicMock()
-    monkeypatch.setattr(driver, "compile_module_from_src", lambda *_, **__: built, raising=False)
-    monkeypatch.setattr(driver, "PyKernelArg", mock.MagicMock(), raising=False)
-    monkeypatch.setattr(driver, "library_dirs", list)
-    monkeypatch.setattr(triton.runtime.driver, "_active", mock.Mock(utils=built, launcher_cls=driver.CudaLauncher))
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
-    monkeypatch.setattr(compiled, "_run", driver.CudaLauncher(compiled.src, compiled.metadata))
-    monkeypatch.setattr(type(launch), "_compiled", lambda *_: compiled)
-    launch(dict.fromkeys(("a", "a_scale", "w", "w_scale", "out", "scratch"), torch.empty(16, dtype=torch.uint8)))
-    return built.method_calls
-
-
-def test_a_prefill_launch_encodes_its_own_boxes(monkeypatch):
+def test_a_prefill_launch_encodes_its_own_boxes():
     pair = MAIN_PAIRS[1]
     tile = next(tile for tile in prefill_tiles(pair.mode) if tile.columns == 80)
     (launch,) = pair.kernel.plan(pair.problem(1000, 4112, 4096), Prefill(tile, 132)).launches
-    boxes = [call.args[4] for call in driver_calls(launch, monkeypatch) if call[0].startswith("fill_tma_descriptor")]
+    boxes = [list(tensor_map.box) for tensor_map in driver_calls(launch).maps]
     assert boxes[:4] == [[128, 128], [4112 % 128, 128], [80, 128], [1000 % 80, 128]]
 
 
-@pytest.mark.parametrize(("clustered", "grid", "blocks"), [(True, (10, 1, 1), 3), (False, (10, 3, 1), 1)])
-def test_a_decode_launch_asks_for_its_own_clusters(clustered, grid, blocks, monkeypatch):
+@pytest.mark.parametrize(("clustered", "grid", "blocks"), [(True, (30, 1, 1), 3), (False, (10, 3, 1), 1)])
+def test_a_decode_launch_asks_for_its_own_clusters(clustered, grid, blocks):
     pair = MAIN_PAIRS[1]
     plan = pair.kernel.plan(pair.problem(8, 640, 4096), Decode(decode_tiles(pair.mode)[0], 3, clustered=clustered))
     assert bool(plan.scratch) != clustered
-    (arguments,) = [call.args for call in driver_calls(*plan.launches, monkeypatch) if call[0] == "launch"]
-    assert arguments[:3] == grid
-    assert (4, blocks, plan.launches[0].compile("sm90").metadata.shared) in arguments
+    (launched,) = driver_calls(*plan.launches).launches
+    assert (launched.grid, launched.threads, launched.cluster) == (grid, 128, blocks)
+    assert launched.shared_bytes == plan.launches[0].compile("sm90").metadata.shared
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Launch arguments that stand for a plan's tensors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +26,11 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Descriptor:
-    """A host-side TMA or TDM descriptor. `kind` is the architecture's `TensorDescriptor` class."""
+    """A host-side TMA or TDM descriptor. `kind` is the architecture's `TensorDescriptor` class.
+
+    The kernel is compiled for `block`, whose sides are powers of two. With `box_rows` (NVIDIA only), each transfer
+    moves that many entries of the first axis instead; the kernel must expect their bytes and have room for them.
+    """
 
     kind: Any
     pointer: Pointer
@@ -33,7 +38,31 @@ class Descriptor:
     strides: tuple[int, ...]
     block: tuple[int, ...]
     layout: Any
+    box_rows: int | None = None
 
-    def bind(self, tensors: Tensors) -> Any:
-        base = self.pointer.bind(tensors)
+    def over(self, base: Any) -> Any:
+        """Triton's descriptor, which starts at a tensor or at an `Address`."""
         return self.kind(base, list(self.shape), list(self.strides), list(self.block), self.layout)
+
+
+@dataclass(frozen=True)
+class Address:
+    """As much of a tensor as Triton reads to launch a kernel that is already compiled."""
+
+    value: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.value
+
+
+def substitute(argument: Any, resolve: Callable[[Pointer], Any]) -> Any:
+    """The argument as Triton takes it, with what `resolve` gives for each pointer in it."""
+    if isinstance(argument, Pointer):
+        return resolve(argument)
+    if isinstance(argument, Descriptor):
+        return argument.over(resolve(argument.pointer))
+    if isinstance(argument, tuple):
+        parts = [substitute(part, resolve) for part in argument]
+        return getattr(argument, "_make", tuple)(parts)
+    return argument

@@ -1,103 +1,151 @@
-"""A Triton or Gluon launch as data: it can be run on named tensors, or compiled with no GPU."""
+"""A Triton or Gluon launch as data: it can be run on named tensors, or compiled with no GPU.
 
-import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+A launch belongs to one problem, which fixes every size, stride and alignment. So it finds its compiled kernel once
+for each device, and after that needs only addresses.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
 from narrowgemm.backend import Tensors
 
-from .arguments import Descriptor, Pointer
-from .relaunch import Relaunch, relauncher
+from . import triton_internals
+from .arguments import Address, Descriptor, Pointer, substitute
+from .cuda_driver import CudaKernel, CudaLaunch
 
 __all__ = ["Descriptor", "Launch", "Pointer"]
+
+_DEFAULT_OPTIONS = {"enable_fp_fusion": True}  # Triton's own default depends on its version
+
+AtAddresses = Callable[[int, Mapping[str, int]], Callable[[], object]]
+
+
+class _Loaded(NamedTuple):
+    """`direct` is None where the kernel goes through Triton's launcher."""
+
+    compiled: Any
+    direct: CudaKernel | None
+
+
+_loaded: dict[Hashable, _Loaded] = {}
+
+
+def _specialization(argument: Any, flattened: list[Any]) -> Hashable:
+    """All that Triton may specialize a run-time argument on, but for its tensor. The leaves go into `flattened`."""
+    if isinstance(argument, tuple):
+        return type(argument), *[_specialization(part, flattened) for part in argument]
+    flattened.append(argument)
+    kind = type(argument)
+    if kind is int:
+        return argument == 1, argument % 16 == 0, -(1 << 31) <= argument < 1 << 31, argument < 1 << 63
+    if kind is Pointer:
+        return argument.name, argument.dtype, argument.offset % 16
+    if kind is Descriptor:
+        return argument.kind, argument.pointer.dtype, argument.block, argument.layout
+    return kind if kind is float else (kind, argument)
+
+
+def _placement(tensor: torch.Tensor) -> Hashable:
+    """What Triton specializes a pointer on. On AMD, memory below 2 GiB is read through buffer descriptors."""
+    return tensor.data_ptr() % 16, torch.version.hip and tensor.untyped_storage().size() < 1 << 31
 
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """`arguments` lists all of the function's parameters in order, constants included.
+    """`arguments` lists all of the function's parameters in order, constants included. Tuples may hold pointers.
 
-    A `Pointer` or `Descriptor` among them must not be nested in a tuple.
+    With `cluster` (NVIDIA only), the first axis of `grid` counts clusters of that many blocks. The kernel is compiled
+    for one block, and reaches the others through inline PTX.
     """
 
     function: Any
     grid: tuple[int, ...]
     arguments: tuple[Any, ...]
     options: Mapping[str, Any] = field(default_factory=dict)
-    _handles: dict[int, Relaunch] = field(default_factory=dict, init=False, repr=False)
+    cluster: int = 1
+    _ready: dict[int, AtAddresses] = field(default_factory=dict, init=False, repr=False)
 
     def __call__(self, tensors: Tensors) -> None:
         device = next(iter(tensors.values())).get_device()
-        relaunch = self._handles.get(device)
-        if relaunch is not None:
-            relaunch(tensors)
+        if device < 0:  # emulated: the emulator checks each access against the tensor that it was given
+            arguments = self._bound(tensors)
+            compiled = self._compiled(arguments)
+            self._require_plain()
+            self._ready[device] = self._through_triton(compiled)
+            triton_internals.triton_launch(compiled, self._grid, 0, arguments)()
             return
-        bound = self._bound(tensors)
-        with self._safe_addressing(bound):
-            compiled = self.function[self.grid](*bound, **self.options)
-        if device >= 0:
-            self._handles[device] = relauncher(compiled, (*self.grid, 1, 1)[:3], self.arguments, bound, device)
+        at = self._ready.get(device) or self.load(device, tensors)
+        at(triton_internals.current_stream(device), {name: tensor.data_ptr() for name, tensor in tensors.items()})()
 
     def at(self, device: int, stream: int, addresses: Mapping[str, int]) -> Callable[[], object]:
         """The launch on other memory of the same alignment, once it has run on the device."""
-        return self._handles[device].at(stream, addresses)
+        return self._ready[device](stream, addresses)
+
+    def load(self, device: int, tensors: Tensors) -> AtAddresses:
+        """Find or compile the kernel for the current device, without running it."""
+        code, flattened = self._code()
+        placements = [_placement(tensors[leaf.name]) for leaf in flattened if type(leaf) is Pointer]
+        key = (code, device, *placements)
+        loaded = _loaded.get(key)
+        if loaded is None:
+            compiled = self._compiled(self._bound(tensors))
+            binary = triton_internals.cuda_binary(self.function, compiled)
+            loaded = _loaded[key] = _Loaded(compiled, binary and CudaKernel(binary, device))
+        if loaded.direct is None:
+            self._require_plain()
+            self._ready[device] = self._through_triton(loaded.compiled)
+        else:
+            self._ready[device] = CudaLaunch(loaded.direct, self._grid, self.cluster, flattened).at
+        return self._ready[device]
 
     def compile(self, target: str) -> Any:
-        """Triton's `CompiledKernel` for a target that need not be here, with every pointer aligned."""
-        pointers = [arg.pointer if isinstance(arg, Descriptor) else arg for arg in self.arguments]
-        stand_ins = {arg.name: torch.empty(16, dtype=torch.uint8) for arg in pointers if isinstance(arg, Pointer)}
-        bound = self._bound(stand_ins)
-        with _absent_card(target), self._safe_addressing(bound):
-            return self._compiled(bound)
+        """Triton's `CompiledKernel` for a target that need not be here, with every tensor aligned."""
+        memory = torch.empty(32, dtype=torch.uint8)
+        with triton_internals.absent_gpu(target):
+            return self._compiled(
+                substitute(self.arguments, lambda pointer: memory[pointer.offset % 16 :][:16].view(pointer.dtype))
+            )
 
-    def _compiled(self, bound: list[Any]) -> Any:
-        return self.function.warmup(*bound, grid=self.grid, **self.options)
+    @property
+    def _grid(self) -> tuple[int, ...]:
+        return (*self.grid, 1, 1)[:3]
 
-    @contextmanager
-    def _safe_addressing(self, bound: list[Any]) -> Iterator[None]:
-        """Plain pointers in place of buffer descriptors, for an AMD kernel that spills scalar registers.
+    def _code(self) -> tuple[Hashable, list[Any]]:
+        """A key that launches share only if they run the same code on like tensors, and the run-time arguments."""
+        flattened: list[Any] = []
+        constants = triton_internals.constant_parameters(self.function)
+        parts = [
+            argument if constant else _specialization(argument, flattened)
+            for argument, constant in zip(self.arguments, constants, strict=True)
+        ]
+        return (self.function, *self.options.items(), *parts), flattened
 
-        Triton 3.9.0 can spill two live descriptors to one place, and then loads from the wrong tensor.
-        """
-        automatic = triton.runtime.driver.active.get_current_target().backend == "hip" and not self.function.is_gluon()
-        if not automatic or re.search(r"sgpr_spill_count:\s+0\b", self._compiled(bound).asm.get("amdgcn", "")):
-            yield
-            return
-        with triton.knobs.amd.scope():
-            triton.knobs.amd.use_buffer_ops = False
-            yield
+    def _bound(self, tensors: Tensors) -> Sequence[Any]:
+        return [substitute(argument, lambda pointer: pointer.bind(tensors)) for argument in self.arguments]
 
-    def _bound(self, tensors: Tensors) -> list[Any]:
-        return [arg.bind(tensors) if isinstance(arg, Pointer | Descriptor) else arg for arg in self.arguments]
+    def _compiled(self, arguments: Sequence[Any]) -> Any:
+        return triton_internals.compile_kernel(self.function, arguments, {**_DEFAULT_OPTIONS, **self.options})
 
+    def _require_plain(self) -> None:
+        boxed = any(type(leaf) is Descriptor and leaf.box_rows is not None for leaf in self._code()[1])
+        if boxed or self.cluster != 1:
+            reason = triton_internals.untested() or "they need an NVIDIA GPU, and no scratch or instrumentation"
+            raise RuntimeError(f"{self.function.__name__} cannot be launched with its boxes and clusters: {reason}")
 
-@dataclass(frozen=True)
-class _OfflineDriver:
-    target: str
+    def _through_triton(self, compiled: Any) -> AtAddresses:
+        grid, arguments = self._grid, self.arguments
 
-    def get_current_target(self) -> Any:
-        if self.target.startswith("sm"):
-            return GPUTarget("cuda", int(self.target[2:]), 32)
-        return GPUTarget("hip", self.target, 64 if self.target.startswith("gfx9") else 32)
+        def at(stream: int, addresses: Mapping[str, int]) -> Callable[[], object]:
+            def resolve(pointer: Pointer) -> Address:
+                return Address(addresses[pointer.name] + pointer.offset, pointer.dtype)
 
-    def get_current_device(self) -> str:
-        return self.target
+            bound = [
+                resolve(argument).value if type(argument) is Pointer else substitute(argument, resolve)
+                for argument in arguments
+            ]
+            return triton_internals.triton_launch(compiled, grid, stream, bound)
 
-    def get_current_stream(self, device: object = None) -> int:
-        return 0
-
-
-@contextmanager
-def _absent_card(target: str) -> Iterator[None]:
-    drivers = triton.runtime.driver
-    previous = drivers._active
-    drivers.set_active(_OfflineDriver(target))
-    try:
-        yield
-    finally:
-        drivers.set_active(previous)
+        return at

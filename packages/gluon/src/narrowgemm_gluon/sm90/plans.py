@@ -1,6 +1,6 @@
 """From a problem, its mode and a config to launches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from narrowgemm_triton.launcher import Descriptor, Launch, Pointer
 
 from . import widen
 from .addressing import lines_between_matrices
-from .boxes import Box, BoxedLaunch
 from .configs import Config, Decode, Prefill, PrefillTile
 from .decode import decode_gemm
 from .modes import Mode
@@ -73,7 +72,7 @@ class _Side:
         size = self.data.dtype.itemsize
         shape, strides = (whole.shape[0], whole.shape[1] * size), (whole.strides[0] * size, 1)
         tiles = _descriptor(Pointer(self.name, torch.uint8), shape, strides, (declared, _LINE), swizzled=True)
-        return Box(**vars(tiles), lines=lines), Box(**vars(tiles), lines=self.extent % lines or lines), between
+        return replace(tiles, box_rows=lines), replace(tiles, box_rows=self.extent % lines or lines), between
 
 
 def _scales(name: str, operand: Operand) -> Arguments:
@@ -158,13 +157,13 @@ def _decode(problem: GemmProblem, mode: Mode, config: Decode, left: _Side, right
     columns, between = right.tiles(tile.columns, tile.steps)
     arguments = (
         *_left(problem, left, 1, tile.steps),
-        *(Box(**vars(columns), lines=tile.columns * (eighths or 8) // 8), between),
+        *(replace(columns, box_rows=tile.columns * (eighths or 8) // 8), between),
         *_shared_tail(problem, left, right, _direct_out(problem, tile.swapped), parts, mode),
         *(eighths, config.ahead, tile.stages),
     )
     cluster, apart = (config.splits, 1) if config.clustered else (1, config.splits)
     options = {"num_warps": 4, "launch_pdl": config.overlap}
-    return BoxedLaunch(decode_gemm, (tile.count(problem), apart), arguments, options, cluster)
+    return Launch(decode_gemm, (tile.count(problem), apart), arguments, options, cluster)
 
 
 def _prefill(problem: GemmProblem, mode: Mode, config: Prefill, left: _Side, right: _Side, parts: Pointer) -> Launch:
@@ -177,7 +176,7 @@ def _prefill(problem: GemmProblem, mode: Mode, config: Prefill, left: _Side, rig
         *_shared_tail(problem, left, right, _staged_out(problem, tile), parts, mode),
         *(tile.count(problem), config.split, tile),
     )
-    return BoxedLaunch(prefill_gemm, (config.blocks,), arguments, {"num_warps": 4, "launch_pdl": config.overlap})
+    return Launch(prefill_gemm, (config.blocks,), arguments, {"num_warps": 4, "launch_pdl": config.overlap})
 
 
 def plan(problem: GemmProblem, mode: Mode, config: Config) -> Plan:
