@@ -13,8 +13,9 @@ RANDOM = np.random.default_rng(0)
 def test_each_block_is_quantized_as_it_would_be_alone(name):
     format = Format.of(name)
     x = (RANDOM.standard_normal((2, 131, 294)) * RANDOM.uniform(0.1, 9, (2, 131, 1))).astype(np.float32)
-    q, element = quantize(x, format), ELEMENTS[format.element]
-    values, scales = dequantize(q), decode_scale(q.scale, format.scale)
+    q = quantize(x, format, global_scale=np.float32([2**-6]) if format.global_scale else None)
+    values, element = dequantize(q), ELEMENTS[format.element]
+    scales = decode_scale(q.scale, format.scale) * (q.global_scale if format.global_scale else 1)
     rows, columns = format.block[0], format.block[1] or x.shape[-1]
     for index in np.ndindex(scales.shape):
         block = (
@@ -78,3 +79,23 @@ def test_parts_that_do_not_fit_are_refused():
         Quantized(np.zeros((4, 32), np.uint8), np.zeros((4, 1)), "fp8_row")
     with pytest.raises(ValueError, match="even K"):
         quantize(np.zeros((4, 33), np.float32), "mxfp4")
+
+
+def test_a_zero_point_spreads_the_range_and_zero_over_all_codes():
+    x = np.float32([[-1, 6.5, *[0] * 14], [3, 30, *[7] * 14], [-15, -2, *[-1] * 14], [np.nan, *[1] * 15]])
+    q = quantize(x, "int4:float32:1x16:zero_point")
+    np.testing.assert_array_equal(q.scale[:, 0], [0.5, 2, 1, np.nan])
+    assert q.zero_point[:, 0].tolist() == [-6, -8, 7, 0]
+    assert dequantize(q)[:3, :3].tolist() == [[-1, 6.5, 0], [4, 30, 8], [-15, -2, -1]]
+    assert (q.data[0, 0], q.data[3].any()) == (0x78, False)
+    with pytest.raises(ValueError, match="leave it out"):
+        quantize(x, q.format, scale=q.scale)
+
+
+def test_nvfp4_takes_the_nearest_scale_under_each_matrixs_global_one():
+    x = np.zeros((3, 1, 64), np.float32)
+    x[0, 0, ::16], x[1, 0, :17:16] = (2688, 6.3, 1e-9, 0), (np.inf, 1344)
+    q = quantize(x, "nvfp4")
+    assert q.global_scale.tolist() == [[[1]], [[0.5]], [[1]]]
+    np.testing.assert_array_equal(q.scale[:2, 0].astype(float), [[448, 1, 2**-9, 1], [np.nan, 448, 1, 1]])
+    assert dequantize(q)[:2, 0, 16].tolist() == [6, 1344]

@@ -88,14 +88,14 @@ def test_mx_rules_at_every_threshold(element, rounding, rounds_up):
 
 
 def test_float32_scale_has_a_floor_and_marks_special_groups():
-    scale = float_scale(np.float32([0, 1e-44, 896, np.inf, np.nan]), ELEMENTS["e4m3fn"], "float32")
+    scale = float_scale(np.float32([0, 1e-44, 896, np.inf, np.nan]), ELEMENTS["e4m3fn"].largest, "float32")
     np.testing.assert_array_equal(scale, np.float32([1, 2.0**-126, 2, np.nan, np.nan]))
 
 
 @pytest.mark.parametrize("scale_type", ["e4m3fn", "e5m2", "float16", "bfloat16"])
 def test_a_narrow_scale_is_the_least_that_is_not_smaller(scale_type):
     maxima = EVERY_BF16[1:0x7F80]
-    stored = float_scale(maxima, ELEMENTS["int4"], scale_type)
+    stored = float_scale(maxima, ELEMENTS["int4"].largest, scale_type)
     below = (stored.view(f"u{stored.itemsize}") - 1).view(stored.dtype)
     wanted = np.clip(maxima / np.float32(7), 2.0**-126, float(ml_dtypes.finfo(stored.dtype).max))
     assert (decode_scale(stored, scale_type) >= wanted).all()
@@ -106,7 +106,7 @@ def test_every_format_is_read_back_from_its_name():
     built = Format(element="int4", scale="e4m3fn", block=(1, 128))
     assert all(Format.of(format.name) == format for format in (*FORMATS.values(), built))
     assert Format(element="e2m1", scale="e8m0", block=[1, 32]) == FORMATS["mxfp4"] == "mxfp4"
-    assert len({*FORMATS.values(), built}) == 13
+    assert len({*FORMATS.values(), built}) == 14
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import math
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .activations import ACTIVATIONS, Doubles, activate, times_sigmoid
+from .activations import ACTIVATIONS, activate, times_sigmoid
+from .arrays import Values, doubles
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,17 @@ class Gate:
             return slice(0, count, 2), slice(1, count, 2)
         return slice(0, count // 2), slice(count // 2, count)
 
-    def __call__(self, y: NDArray[np.floating]) -> Doubles:
-        """[..., 2I] to [..., I], in float64."""
-        g, u = (y[..., columns].astype(np.float64) for columns in self.columns(y.shape[-1]))
+    def factors(self, y: Values) -> tuple[Values, Values]:
+        """`activation(g)` and `u + beta`, in float64."""
+        g, u = (doubles(y[..., columns]) for columns in self.columns(y.shape[-1]))
         if self.limit is not None:
-            g, u = np.minimum(g, self.limit), np.clip(u, -self.limit, self.limit)
+            g, u = g.clip(max=self.limit), u.clip(-self.limit, self.limit)
         with np.errstate(all="ignore"):
             activated = times_sigmoid(g, self.alpha * g) if self.activation == "silu" else activate(g, self.activation)
-            return activated * (u + self.beta)
+        return activated, u + self.beta
+
+    def __call__(self, y: Values) -> Values:
+        """[..., 2I] to [..., I], in float64."""
+        activated, up = self.factors(y)
+        with np.errstate(all="ignore"):
+            return activated * up

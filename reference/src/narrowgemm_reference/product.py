@@ -1,21 +1,35 @@
-"""The matrix product of any two operands, in float64."""
+"""The matrix product of any two operands, in float64: dense, grouped or masked."""
 
 import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from .activations import Doubles, activate
-from .quantized import Array, Quantized, row_chunks
+from .activations import activate
+from .arrays import Array, Values, doubles, library, rounded, zeros
+from .gate import Gate
+from .quantized import Quantized, dequantize, row_chunks
 
-Operand = Quantized | Array
+Operand = Quantized | Values
+Multiply = Callable[[Values, Values], Values]
 
 _PANEL_ELEMENTS = 1 << 22
 
 
-def _panels(operand: Operand, matrix: int, scaled: bool) -> Iterator[tuple[slice, Doubles]]:
-    """One matrix of an operand, widened a few rows at a time."""
+def values_of(operand: Operand) -> Values:
+    return dequantize(operand, np.float64) if isinstance(operand, Quantized) else doubles(operand)
+
+
+def matrix_of(operand: Operand, index: int) -> Values:
+    """The values of one matrix of [E, N, K]. The others are not read."""
+    if isinstance(operand, Quantized):
+        return operand.rows(slice(index * operand.shape[1], (index + 1) * operand.shape[1]))
+    return doubles(operand[index])
+
+
+def _panels(operand: Operand, matrix: int, scaled: bool) -> Iterator[tuple[slice, Array]]:
+    """One matrix of an operand, upcast a few rows at a time."""
     height, k = operand.shape[-2:]
     for rows in row_chunks(height, k, _PANEL_ELEMENTS):
         if isinstance(operand, Quantized):
@@ -25,10 +39,12 @@ def _panels(operand: Operand, matrix: int, scaled: bool) -> Iterator[tuple[slice
             yield rows, operand[tuple(map(int, np.unravel_index(matrix, operand.shape[:-2])))][rows].astype(np.float64)
 
 
-def contract(a: Operand, w: Operand, multiply: Callable[[Doubles, Doubles], Doubles], scaled: bool = True) -> Doubles:
+def contract(a: Operand, w: Operand, multiply: Multiply, scaled: bool = True) -> Values:
     """`multiply(rows of a, rows of w)` for every pair of panels, with leading dimensions broadcast."""
     if len(a.shape) < 2 or len(w.shape) < 2 or a.shape[-1] != w.shape[-1]:
         raise ValueError(f"a is {list(a.shape)} and w is {list(w.shape)}; use [..., M, K] and [..., N, K]")
+    if not isinstance(a, Quantized) and library(a) is not np:
+        return multiply(doubles(a), doubles(w))
     numbered = (np.arange(math.prod(x.shape[:-2])).reshape(x.shape[:-2]) for x in (a, w))
     a_matrix, w_matrix = np.broadcast_arrays(*numbered)
     result = np.empty((*a_matrix.shape, a.shape[-2], w.shape[-2]))
@@ -40,30 +56,90 @@ def contract(a: Operand, w: Operand, multiply: Callable[[Doubles, Doubles], Doub
     return result
 
 
-def _at_once(a: Doubles, w: Doubles) -> Doubles:
-    return a @ w.T
+def groups(offsets: Values, rows: int) -> Iterator[tuple[int, slice]]:
+    """Each matrix that meets a row, and its rows. An offset is first raised to the one before and cut to `rows`."""
+    start = 0
+    for matrix, offset in enumerate(offsets.tolist()):
+        end = min(max(offset, start), rows)
+        if end > start:
+            yield matrix, slice(start, end)
+        start = end
 
 
-def _row_by_row(a: Doubles, w: Doubles) -> Doubles:
+def expert_bias(bias: Values | None, expert: int) -> Values | None:
+    """`bias` is [E, N], or [N] or [1, N] for all."""
+    return bias if bias is None or bias.ndim == 1 else bias[expert % len(bias)]
+
+
+def masked_rows(counts: Values, rows: int) -> Values:
+    """[E, rows, 1]: which rows lie past their matrix's count."""
+    numbers = (zeros((rows,), counts) + 1).cumsum(0)
+    return (numbers > counts[:, None])[..., None]
+
+
+def _at_once(a: Values, w: Values) -> Values:
+    return a @ w.swapaxes(-1, -2)
+
+
+def _row_by_row(a: Array, w: Array) -> Array:
     """BLAS orders a sum by the row's place in its tile, so each row gets a call of its own."""
     return np.stack([w @ row for row in a])
 
 
-def gemm(
-    a: Operand, w: Operand, *, bias: Array | None = None, activation: str | None = None, batch_invariant: bool = False
-) -> Doubles:
-    """`activation(a @ w.T + bias)`. `bias` is [N], or [..., N] with one row for each matrix."""
+def linear(a: Operand, w: Operand, bias: Values | None = None, *, batch_invariant: bool = False) -> Values:
     y = contract(a, w, _row_by_row if batch_invariant else _at_once)
     if bias is not None:
         if bias.shape[-1:] != y.shape[-1:]:
             raise ValueError(f"bias has shape {list(bias.shape)}; use [{y.shape[-1]}]")
         with np.errstate(invalid="ignore"):
-            y += bias.astype(np.float64)[..., None, :]
-    return activate(y, activation)
+            y += doubles(bias)[..., None, :]
+    return y
+
+
+def output_columns(w: Operand, activation: str | None, gate: Gate | None) -> int:
+    if gate is not None and activation is not None:
+        raise ValueError(f"activation is {activation!r}, but the gate has its own; leave it out")
+    return int(w.shape[-2] // 2 if gate else w.shape[-2])
+
+
+def gemm(
+    a: Operand,
+    w: Operand,
+    *,
+    bias: Array | None = None,
+    activation: str | None = None,
+    gate: Gate | None = None,
+    out_dtype: DTypeLike = np.float64,
+    offsets: Array | None = None,
+    gather: Array | None = None,
+    counts: Array | None = None,
+    batch_invariant: bool = False,
+) -> NDArray[np.float64]:
+    """`a @ w.T + bias`, through an activation or a gate. `bias` is [N], or [..., N] with one row for each matrix.
+
+    A gate rounds `g` and `u` to `out_dtype`; the result itself is not rounded. With `offsets`, `a` is [M, K], `w` is
+    [E, N, K], and rows up to `offsets[e]` meet matrix e; row i is then row `gather[i]` of `a`, if that is given. With
+    `counts`, matrix e of `a` has `counts[e]` rows. Rows that meet no matrix are zero.
+    """
+    columns = output_columns(w, activation, gate)
+
+    def product(a: Operand, w: Operand, bias: Array | None) -> Values:
+        y = linear(a, w, bias, batch_invariant=batch_invariant)
+        return gate(rounded(y, out_dtype)) if gate else activate(y, activation)
+
+    if offsets is None:
+        y = product(a, w, bias)
+        return np.asarray(y if counts is None else np.where(masked_rows(counts, y.shape[-2]), 0, y))
+    values = values_of(a).reshape(a.shape[-2:])
+    y = np.zeros((len(values if gather is None else gather), columns))
+    for expert, rows in groups(offsets, len(y)):
+        taken = values[rows if gather is None else gather[rows]]
+        y[rows] = product(taken, matrix_of(w, expert), expert_bias(bias, expert))
+    return y.reshape(*a.shape[:-2], *y.shape)
 
 
 def integer_gemm(a: Quantized, w: Quantized) -> NDArray[np.int32]:
     """The raw product of two int8 operands, their scales ignored."""
     if a.format.element != "int8" or w.format.element != "int8":
         raise ValueError(f"a is {a.format} and w is {w.format}; the raw product needs two int8 operands")
-    return contract(a, w, _at_once, scaled=False).astype(np.int32)
+    return np.asarray(contract(a, w, _at_once, scaled=False), np.int32)

@@ -4,7 +4,17 @@ from .elements import ELEMENTS, Element, from_fnuz, to_fnuz
 from .format import FORMATS, Format, ceil_div
 from .layouts import LAYOUTS, DoesNotFitError, Layout, TiledLayout
 from .packings import INT4_PACKINGS, Int4Packing, pack_nibbles, unpack_nibbles
-from .scales import ROUNDINGS, SCALE_TYPES, decode_e8m0, decode_scale, float_scale, mx_carry, mx_scale
+from .scales import (
+    ROUNDINGS,
+    SCALE_TYPES,
+    decode_e8m0,
+    decode_scale,
+    float_scale,
+    mx_carry,
+    mx_scale,
+    nvfp4_global_scale,
+    nvfp4_scale,
+)
 from .tiling import TILINGS, Tiling
 
 __all__ = [
@@ -29,6 +39,8 @@ __all__ = [
     "from_fnuz",
     "mx_carry",
     "mx_scale",
+    "nvfp4_global_scale",
+    "nvfp4_scale",
     "pack_nibbles",
     "to_fnuz",
     "unpack_nibbles",

@@ -26,6 +26,11 @@ class Element:
         return self.name.startswith("int")
 
     @property
+    def integer_range(self) -> tuple[int, int]:
+        """The least and the greatest of an integer type. Only a format with zero points emits the least."""
+        return -(1 << (self.bits - 1)), (1 << (self.bits - 1)) - 1
+
+    @property
     def mantissa_bits(self) -> int:
         return int(ml_dtypes.finfo(self.dtype).nmant)
 

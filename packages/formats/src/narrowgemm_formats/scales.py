@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from .elements import Bytes, Element, Floats
+from .elements import ELEMENTS, Bytes, Element, Floats
 
 SCALE_TYPES: dict[str, type] = {
     "float32": np.float32,
@@ -55,14 +55,14 @@ def mx_scale(maxima: Floats, element: Element, rounding: str) -> Bytes:
     return np.where(np.isfinite(maxima), codes, E8M0_NAN).astype(np.uint8)
 
 
-def float_scale(maxima: Floats, element: Element, scale_type: str) -> NDArray[Any]:
-    """The scale for each largest magnitude: 1 for a zero, NaN for a NaN or infinity.
+def float_scale(maxima: Floats, largest: float, scale_type: str) -> NDArray[Any]:
+    """The scale that takes each of the maxima to `largest`: 1 for a zero, NaN for a NaN or infinity.
 
     A type narrower than float32 rounds up, as far as its own largest value.
     """
     dtype = np.dtype(SCALE_TYPES[scale_type])
     finite = np.isfinite(maxima)
-    quotient = np.where(finite, maxima, 0) / np.float32(element.largest)
+    quotient = np.where(finite, maxima, 0) / np.float32(largest)
     exact = np.clip(quotient, np.finfo(np.float32).tiny, np.float32(ml_dtypes.finfo(dtype).max))
     exact = np.where(maxima == 0, np.float32(1), exact)
     nearest = exact.astype(dtype)
@@ -70,3 +70,17 @@ def float_scale(maxima: Floats, element: Element, scale_type: str) -> NDArray[An
     all_ones_nan = bits.dtype.type(np.iinfo(bits.dtype).max >> 1)
     stored: NDArray[Any] = np.where(finite, bits, all_ones_nan).view(dtype)
     return stored
+
+
+def nvfp4_global_scale(maxima: Floats) -> Floats:
+    """The global scale under which each matrix's largest finite magnitude takes the largest block scale."""
+    return float_scale(maxima, ELEMENTS["e2m1"].largest * ELEMENTS["e4m3fn"].largest, "float32")
+
+
+def nvfp4_scale(maxima: Floats, global_scale: Floats) -> Bytes:
+    """The e4m3 code nearest to `maximum / (6 * global_scale)`, but never 0. Zeros and NaNs are as in `float_scale`."""
+    scale_type = ELEMENTS["e4m3fn"]
+    with np.errstate(all="ignore"):
+        exact = maxima / (np.float32(ELEMENTS["e2m1"].largest) * global_scale)
+    exact = np.where(maxima == 0, np.float32(1), np.fmax(exact, scale_type.values[1]))
+    return scale_type.encode(np.where(np.isfinite(maxima), exact, np.nan))
