@@ -1,6 +1,5 @@
 """The AITER front, against AITER's own vectors and against the reference on every target."""
 
-import gc
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +8,11 @@ import torch
 
 import narrowgemm as ng
 from harness import MACHINES, on, random_operand
-from narrowgemm._ops import library as _ops
 from narrowgemm._tensor.arrays import to_numpy
 from narrowgemm._tensor.qtensor import in_layout
 from narrowgemm.backend import journal
 from narrowgemm.compat import aiter
-from narrowgemm.compat.aiter import _repacked
 from narrowgemm.testing import expect_gemm
-from narrowgemm_formats import Tiling
 
 FP8, FP4, E8M0, F32 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu, torch.float32
 M, N, K = 33, 144, 256
@@ -39,6 +35,10 @@ def scales(q):
     return aiter.shuffle_scale(q.scale)
 
 
+def transposed(q):
+    return q.scale.T.reshape(q.scale.shape)
+
+
 # Each front's formats, the golden product that it should give, and its arguments before the output type.
 FRONTS = {
     "gemm_a8w8": ("int8_row", "int8_row", "int8", lambda a, w, b: (a.data, w.data, a.scale, w.scale.T, b)),
@@ -55,6 +55,25 @@ FRONTS = {
         "block",
         lambda a, w, b: (a.data, w.data, a.scale, w.scale),
     ),
+    "gemm_a8w8_CK": ("int8_row", "int8_row", "int8", lambda a, w, b: (a.data, w.data, a.scale, w.scale, b)),
+    "gemm_a8w8_blockscale_bpreshuffle": (
+        "fp8_group128",
+        "fp8_block128",
+        "block",
+        lambda a, w, b: (a.data, shuffled(w), transposed(a), w.scale),
+    ),
+    "gemm_a8w8_blockscale_preshuffle": (
+        "fp8_group128",
+        "fp8_block128",
+        "block",
+        lambda a, w, b: (a.data, shuffled(w).view(N // 16, 16 * K), transposed(a), w.scale),
+    ),
+    "gemm_afp4wfp4_preshuffle": (
+        "mxfp4",
+        "mxfp4",
+        "a4w4",
+        lambda a, w, b: (a.data, shuffled(w).view(N // 16, -1), scales(a).view(-1, K), scales(w).view(-1, K)),
+    ),
     "gemm_a4w4": ("mxfp4", "mxfp4", "a4w4", lambda a, w, b: (a.data.view(FP4), shuffled(w), scales(a), scales(w), b)),
     "gemm_afp4wfp4": ("mxfp4", "mxfp4", "a4w4", lambda a, w, b: (a.data, w.data, a.scale, w.scale.T.contiguous().T)),
     "gemm_a8wfp4": (
@@ -70,7 +89,9 @@ FRONTS = {
         lambda a, w, b: (a.data, shuffled(w), scales(a), scales(w), b),
     ),
 }
-PRESHUFFLED = ["gemm_a8w8_preshuffle", "gemm_a8w8_bpreshuffle", "gemm_a4w4", "gemm_a8w4_preshuffle"]
+SHUFFLED_SCALES = ["gemm_a4w4", "gemm_a8w4_preshuffle", "gemm_afp4wfp4_preshuffle"]
+PRESHUFFLED = ["gemm_a4w4", *(front for front in FRONTS if "preshuffle" in front)]
+OTHER_NAMES = ["gemm_a8w8_CK", "gemm_a8w8_blockscale_preshuffle", "gemm_afp4wfp4_preshuffle"]  # of the same problems
 GOLDEN_NAMES = {"int8_row": "int8", "fp8_row": "fp8", "fp8_group128": "block", "fp8_block128": "block"}
 
 
@@ -90,17 +111,8 @@ def random_case(front, m=M, device="cpu"):
     return a, w, FRONTS[front][3](a, w, None)
 
 
-@pytest.fixture
-def repacks(monkeypatch):
-    """Counts each time that something of a weight's size is unshuffled."""
-    calls, unshuffle = [], Tiling.unshuffle
-
-    def counted(self, array, shape):
-        calls.extend([shape] * (shape[-2] == N))
-        return unshuffle(self, array, shape)
-
-    monkeypatch.setattr(Tiling, "unshuffle", counted)
-    return calls
+def stated_order(front):
+    return {"scale_arch": "gfx950"} if front in SHUFFLED_SCALES else {}
 
 
 @pytest.mark.parametrize("front", FRONTS)
@@ -111,80 +123,55 @@ def test_a_gemm_gives_the_peers_product(front):
 
 
 @MACHINES
-@pytest.mark.filterwarnings("ignore:the scales are read")
-@pytest.mark.parametrize("front", FRONTS)
-def test_a_gemm_runs_on_every_target_and_repacks_at_most_once(machine, front, repacks):
+@pytest.mark.parametrize("front", [front for front in FRONTS if front not in OTHER_NAMES])
+def test_a_gemm_runs_on_every_target(machine, front):
     a, w, bias, arguments, _ = golden_case(front, machine.device)
-    getattr(aiter, front)(*arguments, F32)
-    repacks.clear()
     with journal() as ran:
-        y = getattr(aiter, front)(*arguments, F32)
-    assert not repacks
+        y = getattr(aiter, front)(*arguments, F32, **stated_order(front))
     (choice,) = ran
     assert choice.problem.target.name == machine.target
     assert choice.kernel.backend != "reference"
-    if machine.target == "gfx950" and front in ("gemm_a4w4", "gemm_a8w4_preshuffle"):
+    if machine.target == "gfx950" and front in SHUFFLED_SCALES:
         assert (choice.kernel.backend, choice.problem.w.layout) == ("flydsl", "aiter_gfx950")
     accumulator = choice.kernel.accumulator(choice.problem, choice.config)
     expect_gemm(a, w, accumulator=accumulator, out_dtype=F32, bias=bias).check(to_numpy(y))
 
 
+@pytest.mark.parametrize("inference", [False, True])
 @pytest.mark.parametrize("front", PRESHUFFLED)
-def test_a_repacked_copy_follows_its_weight_and_dies_with_it(front, repacks):
-    before, call = len(_repacked._copies), getattr(aiter, front)
-    a, w, arguments = random_case(front)
-    assert torch.equal(call(*arguments), ng.gemm(a, w))
-    repacks.clear()
-    call(arguments[0], arguments[1].view(N, -1), *arguments[2:])
-    assert not repacks
-    for through_data in (False, True):
-        w = ng.QTensor.from_parts(random_operand(w.format, (N, K)).data, w.scale, w.format)
-        (arguments[1].data if through_data else arguments[1]).copy_(shuffled(w).view_as(arguments[1]))
-        if through_data:
-            aiter.weights_changed()
-        assert torch.equal(call(*arguments), ng.gemm(a, w))
-    del arguments
-    gc.collect()
-    assert len(_repacked._copies) <= before
+def test_every_write_to_a_weight_is_seen(front, inference):
+    """Torch counts none of these writes, so no cache could notice them."""
+    with torch.inference_mode(inference):
+        a, w, arguments = random_case(front)
+        assert torch.equal(getattr(aiter, front)(*arguments), ng.gemm(a, w))
+        data = random_operand(w.format, (N, K)).data
+        w = ng.QTensor.from_parts(data, w.scale, w.format)
+        arguments[1].data.copy_(shuffled(w).view_as(arguments[1]))
+        assert torch.equal(getattr(aiter, front)(*arguments), ng.gemm(a, w))
+        scale = arguments[3].data
+        scale.add_(1) if scale.dtype == torch.uint8 else scale.mul_(2)
+        doubled = ng.gemm(a, w) * (2 if scale.data_ptr() != w.scale.data_ptr() else 1)
+        assert torch.equal(getattr(aiter, front)(*arguments), doubled)
 
 
-def test_another_weight_at_the_same_address_is_not_taken_for_the_first():
-    a, w, arguments = random_case("gemm_a8w8_bpreshuffle")
-    memory = arguments[1].view(torch.uint8).numpy()
-    first = torch.from_numpy(memory).view(FP8)
-    y = aiter.gemm_a8w8_bpreshuffle(a.data, first, a.scale, w.scale)
-    memory ^= 0x80
-    assert torch.equal(aiter.gemm_a8w8_bpreshuffle(a.data, torch.from_numpy(memory).view(FP8), a.scale, w.scale), -y)
-
-
-def test_writes_to_scales_are_seen_even_in_inference_mode():
-    with torch.inference_mode():
-        a, w, arguments = random_case("gemm_a4w4")
-        aiter.gemm_a4w4(*arguments)
-        arguments[3].add_(1)
-        assert torch.equal(aiter.gemm_a4w4(*arguments), 2 * ng.gemm(a, w))
-        a, w, arguments = random_case("gemm_a8w8_bpreshuffle")
-        aiter.gemm_a8w8_bpreshuffle(*arguments)
-        w.scale.mul_(3)
-        assert torch.equal(aiter.gemm_a8w8_bpreshuffle(*arguments), ng.gemm(a, w))
-
-
-@pytest.mark.parametrize(("front", "backend"), [("gemm_a4w4", "aot_eager"), ("gemm_a8w8_bpreshuffle", "inductor")])
-def test_a_compiled_call_has_eagers_bits_and_does_not_repack(front, backend, repacks):
+@pytest.mark.parametrize(
+    ("front", "backend"),
+    [
+        ("gemm_a4w4", "aot_eager"),
+        ("gemm_afp4wfp4_preshuffle", "aot_eager"),
+        ("gemm_a8w8_blockscale_bpreshuffle", "aot_eager"),
+        ("gemm_a8w8_bpreshuffle", "inductor"),
+    ],
+)
+def test_a_compiled_call_has_eagers_bits_and_sees_a_new_weight(front, backend):
     torch.compiler.reset()
     a, w, arguments = random_case(front)
     arguments = (arguments[0].view(a.data.dtype), *arguments[1:])
     compiled = torch.compile(getattr(aiter, front), backend=backend, fullgraph=True)
-    compiled(*arguments)
-    repacks.clear()
     assert torch.equal(compiled(*arguments), ng.gemm(a, w))
-    assert not repacks
-
-
-def test_the_op_passes_opcheck():
-    a, w, _ = random_case("gemm_a4w4")
-    flat = (*_ops.flattened(a), *_ops.flattened(in_layout(w, "aiter_gfx950")), None, None, None, False, False)
-    torch.library.opcheck(_repacked.gemm_preshuffled, flat)
+    w = ng.QTensor.from_parts(random_operand(w.format, (N, K)).data, w.scale, w.format)
+    arguments[1].data.copy_(shuffled(w).view_as(arguments[1]))
+    assert torch.equal(compiled(*arguments), ng.gemm(a, w))
 
 
 @on("sm90")
@@ -211,6 +198,9 @@ def test_one_scale_or_an_expanded_one_serves_every_row():
 def test_the_triton_forms_fill_their_output():
     a, w, arguments = random_case("gemm_a8w8")
     y = torch.empty(M, N, dtype=torch.float16)
+    assert aiter.gemm_a8w8_per_token_scale(*arguments[:4], torch.float16, y) is y
+    assert torch.equal(y, ng.gemm(a, w, out_dtype=torch.float16))
+    y.zero_()
     assert aiter.gemm_a8w8(*arguments, torch.float16, y) is y
     assert torch.equal(y, ng.gemm(a, w, out_dtype=torch.float16))
     assert torch.equal(aiter.gemm_a8w8(*arguments, torch.int32), ng.gemm(a, w, out_dtype=F32).int())
@@ -238,9 +228,54 @@ def test_a4w4s_other_layouts(arch):
     assert torch.equal(y, expected.view(2, 16, 48))
 
 
-def test_on_gfx1250_the_scales_order_should_be_stated():
-    with ng.use("gfx1250", "reference"), pytest.warns(UserWarning, match="scale_arch"):
-        aiter.gemm_a4w4(*random_case("gemm_a4w4")[2])
+@pytest.mark.parametrize("front", SHUFFLED_SCALES)
+def test_on_gfx1250_the_scales_order_must_be_stated(front):
+    arguments = random_case(front)[2]
+    torch.compiler.reset()
+    for call in (getattr(aiter, front), torch.compile(getattr(aiter, front), backend="eager")):
+        with ng.use("gfx1250", "reference"), pytest.raises(ValueError, match="pass scale_arch"):
+            call(*arguments)
+    with pytest.raises(ValueError, match="is in shuffle_scale's order, but"):
+        getattr(aiter, front)(*arguments, scale_arch="gfx1250")
+
+
+def test_the_triton_preshuffle_takes_plain_scales_below_32_rows_and_its_own_gfx1250_order():
+    a, w, arguments = random_case("gemm_afp4wfp4_preshuffle", 31)
+    assert torch.equal(aiter.gemm_afp4wfp4_preshuffle(a.data, arguments[1], a.scale, arguments[3]), ng.gemm(a, w))
+    a, w, _ = random_case("gemm_afp4wfp4", 48)
+    tiled_a, tiled_w = in_layout(a, "aiter_gfx1250_16x4_scales"), in_layout(w, "aiter_gfx1250_16x4")
+    tiles = [q.scale.view(-1, K // 2) for q in (tiled_a, tiled_w)]
+    y = aiter.gemm_afp4wfp4_preshuffle(a.data, tiled_w.data.view(N // 16, -1), *tiles, scale_arch="gfx1250")
+    assert torch.equal(y, ng.gemm(a, w))
+
+
+def test_transposed_scales_are_read_by_their_bytes_or_by_true_strides():
+    x, w = torch.randn(5, K) * torch.arange(1, 6)[:, None], random_operand("fp8_block128", (N, K))
+    expected = ng.gemm(ng.quantize(x, "fp8_group128"), w)
+    data, scale = aiter.get_hip_quant(aiter.QuantType.per_1x128)(x, quant_dtype=aiter.dtypes.fp8, transpose_scale=True)
+    plain = ng.quantize(x, "fp8_group128").scale
+    assert scale.is_contiguous()
+    assert torch.equal(scale, plain.T.reshape(5, 2))
+    strided = scale.as_strided((5, 2), (1, 5))
+    for given in (scale, strided):
+        assert torch.equal(aiter.gemm_a8w8_blockscale_bpreshuffle(data, shuffled(w), given, w.scale), expected)
+    assert torch.equal(aiter.gemm_a8w8_blockscale(data, w.data, strided, w.scale, backend="gluon"), expected)
+    y = aiter.gemm_a8w8_blockscale_preshuffle(data, shuffled(w), plain, w.scale, None, None, None, False, False)
+    assert torch.equal(y, expected)
+
+
+@pytest.mark.parametrize(("group", "block"), [(32, (1, 32)), (32, (32, 32)), (32, (128, 128)), (128, (128, 128))])
+def test_e8m0_blocks_are_told_by_their_shape(group, block):
+    x, w = torch.randn(5, K), random_operand(ng.Format(element="e4m3fn", scale="e8m0", block=block), (N, K))
+    expected = ng.gemm(ng.quantize(x, f"e4m3fn:e8m0:1x{group}", rounding="rceil"), w)
+    options = {"quant_dtype": FP8, "group_size": group, "scale_type": E8M0}
+    data, scale = aiter.per_group_quant_hip(x, **options)
+    y = aiter.gemm_afp8wfp8(data, w.data, scale, w.scale, x_scale_group_size=group, w_scale_group_size=block)
+    assert torch.equal(y, expected)
+    with pytest.raises(ValueError, match="x_scale_group_size gives"):
+        aiter.gemm_afp8wfp8(data, w.data, scale, w.scale, x_scale_group_size=160 - group)
+    data, scale = aiter.per_group_quant_hip(x, transpose_scale=group == 128, **options)
+    assert torch.equal(aiter.gemm_a8w8_blockscale_bpreshuffle(data, shuffled(w), scale, w.scale.view(E8M0)), expected)
 
 
 def test_the_shuffles_give_aiters_bytes():
@@ -276,8 +311,36 @@ def check_quantizers(device):
         data, scale = quantizer(x)
         assert same_bytes(data, vectors[f"{name}_q"])
         assert torch.equal(scale.view(torch.uint8).cpu()[live], vectors[f"{name}_scale"][live])
-        assert same_bytes(quantizer(x, shuffle=True)[1], aiter.shuffle_scale(scale))
+        tiled, written = quantizer(x, shuffle=True)[1], len(x) + -len(x) % 32
+        assert tiled.shape == aiter.e8m0_shuffle(scale).shape
+        assert same_bytes(tiled[:written], aiter.e8m0_shuffle(scale)[:written])
     assert aiter.dynamic_mxfp4_quant(x)[1].stride() == (1, len(x))
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.int8])
+def test_the_tensor_quantizers_fill_their_outputs(dtype):
+    x, limit = torch.randn(2, 3, 64), 448 if dtype == FP8 else 127
+    out, scale = torch.empty(6, 64, dtype=dtype), torch.empty(1)
+    aiter.dynamic_per_tensor_quant(out, x, scale)
+    assert scale == x.abs().max() / limit
+    assert same_bytes(out, (x / scale).to(dtype).view(6, 64))
+    assert same_bytes(aiter.get_hip_quant(aiter.QuantType(1))(x, quant_dtype=dtype)[0].view(6, 64), out)
+    small = scale / 4
+    aiter.static_per_tensor_quant(out, x, small)
+    assert small == scale / 4
+    assert same_bytes(out, (x / small).clamp(-limit - (dtype != FP8), limit).to(dtype).view(6, 64))
+    assert same_bytes(aiter.per_tensor_quant_hip(x, small, dtype)[0].view(6, 64), out)
+
+
+def test_the_mx_quantizer_takes_its_types_from_its_arguments():
+    x = torch.randn(32, 256)
+    data, scale = aiter.per_1x32_mx_quant_hip(x, quant_dtype=FP8)
+    assert torch.equal(scale, x.view(32, 8, 32).abs().amax(-1) / 448)
+    expected = ng.quantize(x, "mxfp8", rounding="rceil")
+    data, scale = aiter.per_1x32_mx_quant_hip(x, quant_dtype=FP8, scale_type=E8M0, shuffle=True)
+    assert (data.dtype, scale.dtype) == (FP8, E8M0)
+    assert same_bytes(data, expected.data)
+    assert same_bytes(scale[:32], scales(expected)[:32])
 
 
 def test_the_quantizers_give_aiters_bytes():
@@ -308,7 +371,9 @@ def test_the_quantizers_give_aiters_bytes_on_every_target(machine):
         ("shuffle_weight", {"layout": (32, 32)}),
         ("shuffle_scale", {"is_guinterleave": True}),
         ("per_token_quant_hip", {"num_rows": torch.tensor([3])}),
-        ("per_group_quant_hip", {"transpose_scale": True}),
+        ("per_group_quant_hip", {"scale_type": torch.float16}),
+        ("per_1x32_mx_quant_hip", {"scale_type": F32}),
+        ("gemm_a8w8", {"backend": "ck"}),
         ("pertoken_quant", {"dtypeMax": 240}),
         ("dynamic_mxfp4_quant", {"scaling_mode": "floor"}),
     ],
@@ -322,8 +387,6 @@ def test_an_argument_that_cannot_be_honoured_raises(front, options):
 
 def test_a_layout_or_type_that_would_be_misread_raises():
     a, w, arguments = random_case("gemm_a8w8")
-    with pytest.raises(ValueError, match="from shuffle_weight"):
-        aiter.gemm_a8w8(a.data, shuffled(w), a.scale, w.scale)
     with pytest.raises(TypeError, match="two shuffles"):
         aiter.gemm_a8w8_bpreshuffle(*arguments)
     with pytest.raises(TypeError, match="fnuz"):
@@ -331,3 +394,40 @@ def test_a_layout_or_type_that_would_be_misread_raises():
     a, w, arguments = random_case("gemm_a4w4")
     with pytest.raises(ValueError, match="A: scale has shape"):
         aiter.gemm_a4w4(a.data, shuffled(w), a.scale, scales(w))
+
+
+@pytest.mark.parametrize(
+    "held", [lambda t: t, lambda t: torch.nn.Parameter(t, requires_grad=False), lambda t: t.data.view(len(t), -1)]
+)
+def test_bytes_in_another_order_than_the_call_reads_are_refused(held):
+    """At these sizes every order has the same shape."""
+    x = torch.randn(256, 256)
+    q, scale = aiter.pertoken_quant(x, quant_dtype=FP8)
+    fp4, plain = aiter.per_1x32_f4_quant_hip(x)
+    tiled_fp4, tiled = held(aiter.shuffle_weight(fp4)), held(aiter.per_1x32_f4_quant_hip(x, shuffle=True)[1])
+    groups, by_row = aiter.per_group_quant_hip(x, quant_dtype=FP8)
+    by_column, blocks = aiter.per_group_quant_hip(x, quant_dtype=FP8, transpose_scale=True)[1], torch.ones(2, 2)
+    for name, call in (
+        ("WQ", lambda: aiter.gemm_a8w8(q, held(aiter.shuffle_weight(q)), scale, scale)),
+        ("XQ", lambda: aiter.gemm_a8w8(held(aiter.shuffle_weight(q)), q, scale, scale)),
+        ("w", lambda: aiter.gemm_a8w8_per_token_scale(q, held(aiter.shuffle_weight(q)), scale, scale)),
+        ("w", lambda: aiter.gemm_a8w8_bpreshuffle(q, held(aiter.shuffle_weight(q, (32, 16))), scale, scale)),
+        ("w", lambda: aiter.gemm_afp4wfp4(fp4, tiled_fp4, plain, plain)),
+        ("w_scales", lambda: aiter.gemm_afp4wfp4(fp4, fp4, plain, held(aiter.shuffle_scale(plain)))),
+        ("x_scales", lambda: aiter.gemm_afp4wfp4(fp4, fp4, tiled, plain)),
+        ("w", lambda: aiter.gemm_a8w8_bpreshuffle(q, held(aiter.pertoken_quant(x, quant_dtype=FP8)[0]), scale, scale)),
+        ("B_scale", lambda: aiter.gemm_a4w4(fp4, tiled_fp4, tiled, held(aiter.per_1x32_f4_quant_hip(x)[1]))),
+        ("A_scale", lambda: aiter.gemm_a4w4(fp4, tiled_fp4, held(plain), tiled)),
+        ("B", lambda: aiter.gemm_a4w4(fp4, tiled_fp4, tiled, tiled, bpreshuffle=False)),
+        ("x_scale", lambda: aiter.gemm_a8w8_blockscale(groups, q, held(by_column), blocks)),
+        ("x_scale", lambda: aiter.gemm_a8w8_blockscale_bpreshuffle(groups, aiter.shuffle_weight(q), by_row, blocks)),
+    ):
+        with pytest.raises(ValueError, match=f"^{name} is .*, but this call reads one that is"):
+            call()
+
+
+def test_a_weight_may_be_shuffled_in_place():
+    (x, x_scale), (w, scale) = (aiter.pertoken_quant(torch.randn(32, 64), quant_dtype=FP8) for _ in range(2))
+    expected = aiter.gemm_a8w8(x, w, x_scale, scale)
+    w.data.copy_(aiter.shuffle_weight(w))
+    assert torch.equal(aiter.gemm_a8w8_bpreshuffle(x, w, x_scale, scale), expected)
