@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from narrowgemm._bench.peers import Bf16, Humming, IntMm, ScaledMm
+from narrowgemm._bench.peers import Bf16, Humming, ScaledMm
 
 
 class Row(NamedTuple):
@@ -40,7 +40,7 @@ ROWS = [
     FP8_ROW,
     FP8_TENSOR,
     FP8_BLOCK,
-    Row("int8_row", "int8_row", (IntMm, Humming), 1.05, 1.4),
+    Row("int8_row", "int8_row", (Humming,), 1.05, 1.4),
     FP8_INT4,
     BF16_MXFP4,
     BF16_INT4,

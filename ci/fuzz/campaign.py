@@ -12,13 +12,13 @@ from pathlib import Path
 
 import torch
 
+from harness.workers import Lost, Workers
 from narrowgemm.backend import GemmKernel, kernels
 
 from . import results
 from .checking import CannotFuzzError, machine_for
 from .search import Progress, is_usable, search
 from .variants import variants_of
-from .workers import Lost, Workers
 
 _SHORT_EXAMPLES = 6
 _LONG_EXAMPLES = {"cuda": 6000, "cpu": 2200}

@@ -6,7 +6,7 @@ from itertools import cycle, islice
 import torch
 
 from .cases import weight_of
-from .peers import PEERS, REFUSALS, Peer
+from .peers import GEMM_PEERS, REFUSALS, GemmPeer
 from .timing import Call
 from .workloads import Gemm, Quantize, Workload
 
@@ -16,9 +16,9 @@ COPY = "copy"
 class Rivals:
     """Keeps each peer's copies of the last weight for the next case."""
 
-    def __init__(self, kinds: tuple[type[Peer], ...] = PEERS) -> None:
+    def __init__(self, kinds: tuple[type[GemmPeer], ...] = GEMM_PEERS) -> None:
         self._kinds, self._weight = kinds, object()
-        self._peers: dict[type[Peer], Peer] = {}
+        self._peers: dict[type[GemmPeer], GemmPeer] = {}
 
     def of(self, workload: Workload, count: int) -> tuple[dict[str, list[Call]], dict[str, str]]:
         """`count` calls of each rival, and the reason of each that refuses the case."""
@@ -32,8 +32,8 @@ class Rivals:
             if case.batch == 1 and kind.serves(case.activations, case.weights):
                 try:
                     if kind not in self._peers:
-                        self._peers[kind] = kind(workload.weight.floats, case.activations, case.weights)
-                    calls[kind.name] = list(islice(cycle(self._peers[kind].checked_calls(workload.a)), count))
-                except (*REFUSALS, ImportError) as error:
+                        self._peers[kind] = kind(workload.weight.plain, case.activations)
+                    calls[kind.name] = list(islice(cycle(self._peers[kind].calls(workload.a, count)), count))
+                except REFUSALS as error:
                     refused[kind.name] = str(error).strip().partition("\n")[0] or type(error).__name__
         return calls, refused

@@ -41,7 +41,7 @@ def described(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip()[:500]}"
 
 
-def card_answers() -> bool:
+def gpu_answers() -> bool:
     try:
         torch.cuda.synchronize()
     except RuntimeError:
@@ -70,7 +70,7 @@ def search(workload: Workload, timed: bool, skipped: Collection[str] = ()) -> Ou
         except MismatchError as error:
             outcome.wrong[name] = str(error)
         except Exception as error:  # compilers and drivers raise their own types
-            if timed and not card_answers():
+            if timed and not gpu_answers():
                 raise CardLostError(name, described(error)) from None
             outcome.failed[name] = described(error)
         else:

@@ -15,8 +15,8 @@ from narrowgemm_reference import MismatchError
 from .._bench.baselines import Rivals
 from .._bench.flags import add_case_flags, cases_from
 from .._bench.machine import machine_for
-from .._bench.peers import PEERS
-from .._bench.search import card_answers
+from .._bench.peers import GEMM_PEERS
+from .._bench.search import gpu_answers
 from .._bench.timing import Sprint
 from .._bench.workloads import Workload, Workloads
 
@@ -74,7 +74,7 @@ def run(flags: argparse.Namespace) -> None:
         raise ValueError(f"--output is {flags.output}; name a file that does not exist, in a folder that does")
     with ExitStack() as stack:
         machine = stack.enter_context(machine_for(flags.target, flags.backend))
-        workloads, rivals = Workloads(machine, flags.preshuffle), Rivals(PEERS if flags.peers else ())
+        workloads, rivals = Workloads(machine, flags.preshuffle), Rivals(GEMM_PEERS if flags.peers else ())
         stack.callback(lambda: _show(results, flags.output) if results else None)
         for case in stack.enter_context(tqdm(cases, unit="case", mininterval=1, leave=False)):
             try:
@@ -84,7 +84,7 @@ def run(flags: argparse.Namespace) -> None:
                 times = _timed(workload, rivals) if machine.timed else {}
                 results.append(_described(workload) | times | {"config": str(workload.choice.config)})
             except (MismatchError, ValueError, RuntimeError) as error:
-                if machine.timed and not card_answers():
+                if machine.timed and not gpu_answers():
                     raise OSError(f"{case}: the card faulted ({error})") from None
                 wrong += isinstance(error, MismatchError)
                 tqdm.write(f"{case.origin}{case}: {error}", file=sys.stderr)

@@ -15,7 +15,7 @@ from narrowgemm_reference import MismatchError
 
 from .._bench.flags import add_case_flags, cases_from
 from .._bench.machine import machine_for
-from .._bench.search import CardLostError, Outcome, card_answers, search
+from .._bench.search import CardLostError, Outcome, gpu_answers, search
 from .._bench.store import Store, forget_choices, least_m
 from .._bench.workloads import Workload, Workloads
 from .._dispatch.tables import Key, Row, key_of, user_table
@@ -87,7 +87,7 @@ def run(flags: argparse.Namespace) -> None:
             try:
                 tally[tuner.tune(workloads.of(case))] += 1
             except (ValueError, RuntimeError) as error:
-                if machine.timed and not card_answers():
+                if machine.timed and not gpu_answers():
                     raise OSError(f"{case}: the card faulted ({error}); run the command again to go on") from None
                 tqdm.write(f"{case.origin}{case}: {error}", file=sys.stderr)
                 tally[_FAILED] += 1

@@ -1,5 +1,6 @@
-"""Tasks in other processes, so that a crash, a hang or a fault on the card costs one task alone."""
+"""Tasks in other processes, so that a crash, a hang or a fault on the GPU costs one task alone."""
 
+import math
 import multiprocessing
 import time
 import traceback
@@ -29,7 +30,7 @@ def _serve(connection, healthy):
 class _Worker:
     def __init__(self, healthy):
         self.connection, theirs = multiprocessing.Pipe()
-        # A process that has seen a card cannot use it after a fork.
+        # A process that has seen a GPU cannot use it after a fork.
         context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
         self.process = context.Process(target=_serve, args=(theirs, healthy), daemon=True)
         self.process.start()
@@ -59,11 +60,14 @@ class Workers:
     def __init__(self, count, patience, healthy):
         self._count, self._patience, self._healthy, self._idle = count, patience, healthy, []
 
-    def run(self, tasks):
-        """Yields (task, message) for all that a task tells, and then for its result."""
+    def run(self, tasks, count=None, deadline=math.inf):
+        """Yields (task, message) for all that a task tells, and then for its result.
+
+        `count` overrides how many run at once. When `time.monotonic()` passes `deadline`, all work is dropped.
+        """
         waiting, busy = deque(tasks), []
-        while waiting or busy:
-            while waiting and len(busy) < self._count:
+        while (waiting or busy) and time.monotonic() < deadline:
+            while waiting and len(busy) < (count or self._count):
                 busy.append(self._idle.pop() if self._idle else _Worker(self._healthy))
                 busy[-1].start(waiting.popleft())
             ready = wait([worker.connection for worker in busy], timeout=1)
@@ -78,6 +82,8 @@ class Workers:
                 if last:
                     busy.remove(worker)
                     self._idle.append(worker) if usable else worker.stop()
+        for worker in busy:
+            worker.stop()
 
     def close(self):
         while self._idle:
