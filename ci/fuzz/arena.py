@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from harness.operands import POISON
-from narrowgemm._dispatch import memory
+from narrowgemm._dispatch import torch_internals
 
 MARGIN = 4096
 OUTPUT_ARRANGEMENTS = ("dense", "padded", "odd", "shifted", "transposed", "stepped")
@@ -83,7 +83,9 @@ class Arena:
             assert spare.size <= len(buffer), "the call allocates more than its plan declares"
             return lent[-1].on(buffer)
 
-        on_card = mock.patch.object(memory, "_on_current_card", lambda size, _, dtype: new_empty(None, size, dtype))
+        on_card = mock.patch.object(
+            torch_internals, "empty_on_current_gpu", lambda size, _, dtype: new_empty(None, size, dtype)
+        )
         with on_card, mock.patch.object(torch.Tensor, "new_empty", new_empty):
             yield lent
 

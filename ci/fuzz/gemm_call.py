@@ -8,8 +8,7 @@ import torch
 
 import narrowgemm as ng
 from narrowgemm._dispatch.registry import find_layout
-from narrowgemm._ops.gemm import FoldedCall
-from narrowgemm._ops.gemm_checks import Options
+from narrowgemm._ops import gemm
 from narrowgemm._tensor.arrays import to_numpy
 from narrowgemm._tensor.dtypes import STORAGE, as_bytes
 from narrowgemm.testing import expect_gemm
@@ -80,8 +79,8 @@ class GemmCall:
     def problem(self, settings):
         buffer = torch.empty(self.arena.size, dtype=torch.uint8)
         out = self.outputs[0].on(buffer) if self.outputs else torch.empty(self.shape, dtype=self.dtype)
-        options = Options(self.case.activation, fast_accum=self.case.fast_accum)
-        return FoldedCall.of(*self._inputs(buffer), out).problem(options, settings)
+        options = {"activation": self.case.activation, "fast_accum": self.case.fast_accum}
+        return gemm.GemmCall(*self._inputs(buffer), out=out, **options).problem(settings)
 
     def write(self, buffer):
         """Returns the plain inputs."""

@@ -6,11 +6,10 @@ import numpy as np
 import torch
 
 import narrowgemm as ng
-from narrowgemm._ops.matrices import describe
-from narrowgemm._ops.quantize import allocate, folded
+from narrowgemm._ops import quantize
 from narrowgemm._tensor.dtypes import STORAGE, as_bytes
 from narrowgemm._tensor.qtensor import in_layout
-from narrowgemm.backend import QuantizeProblem, Target, View
+from narrowgemm.backend import Target
 from narrowgemm.testing import check_quantized
 
 from .arena import Arena, room_for, twin
@@ -26,25 +25,18 @@ class QuantizeCall:
         self.x = self.arena.add(getattr(torch, case.x.kind), shape, case.x.data)
         scale = (STORAGE[self.format.scale], self.format.scale_shape(shape), case.static)
         self.scale = case.static and self.arena.add(*scale)
-        largest = allocate(torch.empty([max(size, 2) for size in shape], device="meta"), self.format, "plain")
-        tiled = allocate(torch.empty(shape, device="meta"), self.format, case.layout)
-        self.result_bytes = 2 * room_for(max(largest.nbytes, tiled.nbytes))
+        largest = quantize.QuantizeCall(torch.empty([max(size, 2) for size in shape], device="meta"), self.format)
+        tiled = quantize.QuantizeCall(torch.empty(shape, device="meta"), self.format, layout=case.layout)
+        self.result_bytes = 2 * room_for(max(call.unwritten("meta").nbytes for call in (largest, tiled)))
 
     def _inputs(self, buffer):
         return self.x.on(buffer), self.scale and self.scale.on(buffer)
 
     def problem(self, settings):
         (x, scale), case = self._inputs(torch.empty(self.arena.size, dtype=torch.uint8)), self.case
-        matrices, q = folded(x, allocate(x, self.format, case.layout, scale))
         rule = None if case.static else self.format.scale_rule(case.rounding)
-        return QuantizeProblem(
-            Target(settings.target, case.processors),
-            View.of(matrices),
-            self.format,
-            describe(q),
-            rule,
-            bool(case.static),
-        )
+        problem = quantize.QuantizeCall(x, self.format, rule, case.layout, scale).problem(settings)
+        return replace(problem, target=Target(settings.target, case.processors))
 
     def write(self, buffer):
         """Returns the inputs."""

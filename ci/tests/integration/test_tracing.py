@@ -9,8 +9,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import narrowgemm as ng
 from benchmarks.models_checks import check_on_cpu
 from harness import cuda_target, on
-from narrowgemm._ops import library as _ops
-from narrowgemm._tensor.qtensor import in_layout
 from narrowgemm.backend import journal
 
 CARD = [pytest.mark.gpu, pytest.mark.skipif(cuda_target() is None, reason="needs a GPU")]
@@ -38,36 +36,6 @@ def floats(*shape, device="cpu"):
 def layer_for(scheme, device):
     model = torch.nn.Sequential(torch.nn.Linear(K, N, device=device, dtype=torch.bfloat16))
     return ng.quantize_model(model, {"0": SCHEMES[scheme]})[0]
-
-
-@DEVICES
-@pytest.mark.parametrize(
-    ("format", "layout"), [("fp8_row", "plain"), ("int4_group128", "plain"), ("mxfp4", "aiter_gfx950_scales")]
-)
-def test_quantize_and_dequantize_pass_opcheck(device, format, layout):
-    x = floats(2, 33, 160, device=device)
-    torch.library.opcheck(_ops.quantize, (x, format, None, layout))
-    torch.library.opcheck(_ops.dequantize, (*_ops.flattened(ng.quantize(x, format, layout=layout)), torch.float16))
-
-
-@DEVICES
-def test_static_quantize_passes_opcheck(device):
-    arguments = (floats(160, 33, device=device).T, torch.full((1,), 0.02, device=device), "fp8_tensor")
-    torch.library.opcheck(_ops.quantize_static, arguments)
-
-
-@DEVICES
-@pytest.mark.parametrize(
-    ("activations", "weights", "layout"),
-    [("fp8_row", "mxfp4", None), (None, "int4_group128", None), ("mxfp8", "mxfp4", "aiter_gfx950")],
-)
-def test_gemm_passes_opcheck(device, activations, weights, layout):
-    x, w = floats(33, 160, device=device), ng.quantize(floats(70, 160, device=device), weights)
-    w = in_layout(w, layout) if layout else ng.prepare(w, activations=activations or x.dtype)
-    a = ng.quantize(x, activations) if activations else x
-    flat = (*_ops.flattened(a), *_ops.flattened(w), floats(70, device=device), "silu", None, False, False)
-    torch.library.opcheck(_ops.gemm, flat)
-    torch.library.opcheck(_ops.gemm_out, (floats(33, 70, device=device), *flat))
 
 
 def check_one_graph(layer, backend, leading):

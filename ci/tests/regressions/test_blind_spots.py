@@ -56,6 +56,6 @@ def test_an_untuned_shape_gets_a_config_that_follows_m(target, k):
 def test_a_repeated_call_goes_straight_to_its_launch(monkeypatch):
     a, w = ones("fp8_row", 1, 8192, "cpu"), ones("fp8_row", 1280, 8192, "cpu")
     ng.gemm(a, w)
-    for step in ("check_call", "choose"):
-        monkeypatch.setattr(_gemm, step, None)
+    for step in ("check", "describe"):
+        monkeypatch.setattr(_gemm.GemmCall, step, None)
     assert (ng.gemm(a, w) == 8192).all()

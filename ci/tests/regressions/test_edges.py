@@ -10,7 +10,6 @@ import torch
 
 import narrowgemm as ng
 from harness import MACHINES
-from narrowgemm._ops import quantize as _quantize
 from narrowgemm._tensor.qtensor import in_layout
 from narrowgemm.backend import pin
 from tests.regressions.operands import amid, ones
@@ -73,19 +72,13 @@ def test_the_scales_of_padding_rows_never_reach_real_ones(machine, gemms):
             assert (ng.gemm(amid(code, plain), w) == 512).all()
 
 
-def test_a_quantizer_writes_its_padding_too(machine, quantized, monkeypatch):
-    x, allocate = torch.ones(1, 96, dtype=torch.bfloat16, device=machine.device), _quantize.allocate
+def test_a_quantizer_writes_its_padding_too(machine, quantized):
+    x = torch.ones(1, 96, dtype=torch.bfloat16, device=machine.device)
     layout = tiled_scales(machine)
     with ng.use(backend="reference"):
         expected = ng.quantize(x.cpu(), "mxfp4", layout=layout)
     for byte in (0x00, 0xFF):
-
-        def prefilled(*arguments, byte=byte):
-            q = allocate(*arguments)
-            q.data.fill_(byte), q.scale.fill_(byte)
-            return q
-
-        monkeypatch.setattr(_quantize, "allocate", prefilled)
-        for q in quantized(x, "mxfp4", layout=layout):
+        out = expected.to(machine.device).map(lambda part, byte=byte: torch.full_like(part, byte))
+        for q in quantized(x, "mxfp4", out=out):
             assert torch.equal(q.scale.cpu(), expected.scale)
             assert torch.equal(q.data.cpu(), expected.data)

@@ -69,7 +69,7 @@ def test_parameters_and_inference_mode_are_accepted():
     y = ng.gemm(X.clone().requires_grad_(), W, bias=bias)
     with torch.inference_mode():
         assert torch.equal(ng.gemm(X, W, bias=bias), y)
-    assert not y.requires_grad
+    assert y.requires_grad
 
 
 def test_batch_invariant_rows_keep_their_bits():

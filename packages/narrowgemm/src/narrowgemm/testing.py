@@ -12,8 +12,8 @@ import torch
 import narrowgemm_reference as reference
 from narrowgemm_formats import Format
 
-from ._ops.api import quantize
 from ._ops.explain import explain
+from ._ops.quantize import quantize
 from ._tensor.arrays import NUMPY_TYPES, to_numpy, to_reference
 from ._tensor.dequantize import decode
 from ._tensor.qtensor import QTensor, unwrapped

@@ -4,7 +4,7 @@ import torch
 
 from narrowgemm_reference import ACCUMULATORS, MismatchError
 
-from .._ops.api import dequantize
+from .._ops.dequantize import dequantize
 from .._tensor.qtensor import QTensor
 
 _ROWS_AT_ONCE = 4096

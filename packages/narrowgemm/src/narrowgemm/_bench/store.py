@@ -9,10 +9,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from .._csv import listed
-from .._dispatch import replay as _replay
-from .._dispatch.tables import COLUMNS, VERSION, Key, Row, indexed, read_table
-from .._ops import gemm as _gemm
-from .._ops import quantize as _quantize
+from .._dispatch.tables import COLUMNS, VERSION, Key, Row, read_table
+from .._ops.library import forget_calls
 
 _SECONDS_BETWEEN_SAVES = 3
 _TILE_ROWS = 16
@@ -25,10 +23,7 @@ def least_m(m: int) -> int:
 
 def forget_choices() -> None:
     """Make this process's next calls read the tables again."""
-    indexed.cache_clear()
-    _gemm._known.clear()
-    _replay.latest.clear()
-    _quantize._known.clear()
+    forget_calls()
 
 
 class Store:

@@ -15,11 +15,10 @@ from narrowgemm_reference import ACCUMULATORS, MismatchError
 from .._dispatch.running import run
 from .._dispatch.select import choose
 from .._dispatch.settings import current_settings
-from .._ops.api import dequantize, quantize
-from .._ops.gemm import FoldedCall
-from .._ops.gemm_checks import Options
+from .._ops.dequantize import dequantize
+from .._ops.gemm import GemmCall
 from .._ops.prepare import prepare
-from .._ops.quantize import allocate, choose_quantizer, folded
+from .._ops.quantize import QuantizeCall, quantize
 from .._tensor.arrays import copy_into, to_numpy
 from .._tensor.dtypes import as_bytes
 from .._tensor.qtensor import QTensor, in_layout
@@ -136,9 +135,9 @@ class Gemm(Workload):
         self.a = x.to(dtype) if dtype else _quantized(x, case.activations)
         self.out = x.new_empty((*x.shape[:-1], case.n), dtype=dtype)
         self.nbytes = self.a.nbytes + weight.plain.nbytes + self.out.nbytes
-        options = Options(None, None, "fast_accum" in case.options, "batch_invariant" in case.options)
-        settings, call = current_settings(), FoldedCall.of(self.a, weight.stored, None, self.out)
-        self.choice = choose(call.problem(options, settings), settings)
+        options = {name: name in case.options for name in ("fast_accum", "batch_invariant")}
+        settings, call = current_settings(), GemmCall(self.a, weight.stored, out=self.out, **options)  # type: ignore[arg-type]
+        self.choice = choose(call.problem(settings), settings)
         a = in_layout(self.a, self.choice.problem.a.layout) if isinstance(self.a, QTensor) else self.a
         self._inputs = {"a": a.data, "a_scale": a.scale} if isinstance(a, QTensor) else {"a": a}
         self._limits: dict[str, list[tuple[torch.Tensor, torch.Tensor]]] = {}
@@ -184,9 +183,9 @@ class Quantize(Workload):
         self._distinct = _gaussian(case, distinct, machine, seed=1)
         self._order = torch.arange(case.m, device=machine.device) % distinct
         x = self._distinct.index_select(-2, self._order)
-        q, settings = allocate(x, self.format, "plain"), current_settings()
+        q, settings = QuantizeCall(x, self.format).unwritten(x.device), current_settings()
         self._copies, self.nbytes = [(x, q)], x.nbytes + q.nbytes
-        self.choice = choose_quantizer(*folded(x, q), self.format.scale_rule(None), False, settings)
+        self.choice = choose(QuantizeCall(x, self.format, self.format.scale_rule(None)).problem(settings), settings)
 
     def x(self, copy: int) -> torch.Tensor:
         return self._tensors(copy)[0]["x"]
@@ -194,14 +193,14 @@ class Quantize(Workload):
     def _tensors(self, copy: int) -> tuple[Tensors, Tensors]:
         while len(self._copies) <= copy:
             x = self._copies[0][0].clone()
-            self._copies.append((x, allocate(x, self.format, "plain")))
+            self._copies.append((x, QuantizeCall(x, self.format).unwritten(x.device)))
         x, q = self._copies[copy]
         return {"x": x}, {"data": q.data, "scale": q.scale}
 
     @cached_property
     def _expected(self) -> Tensors:
         exact = reference.quantize(to_numpy(self._distinct), self.format)
-        q = allocate(self._distinct.cpu(), self.format, "plain")
+        q = QuantizeCall(self._distinct, self.format).unwritten("cpu")
         copy_into(q.data, exact.data)
         copy_into(q.scale, exact.scale)
         data, scale = (as_bytes(part).to(self._order.device) for part in (q.data, q.scale))

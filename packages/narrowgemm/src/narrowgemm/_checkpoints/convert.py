@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from .._ops.api import quantize
+from .._ops.quantize import quantize
 from .._tensor.qtensor import QTensor
 from ..nn import Scheme
 from ..nn._plan import Plan, match_plan, read_plan, refuse, shape_fault

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._ops.api import dequantize
+from .._ops.dequantize import dequantize
 from .._tensor.dtypes import FLOATS
 from .._tensor.qtensor import QTensor
 from ..nn import Linear, Scheme

@@ -19,8 +19,8 @@ from narrowgemm_reference import MismatchError
 from .._bench.device_check import check_on_device
 from .._bench.timing import cold_copies, race
 from .._dispatch.settings import use
-from .._ops.api import gemm
 from .._ops.explain import explain
+from .._ops.gemm import gemm
 from .._tensor.arrays import to_numpy
 from ..backend.targets import COMPUTE_UNITS, device_target
 from ..testing import expect_gemm

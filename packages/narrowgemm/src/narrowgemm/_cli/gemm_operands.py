@@ -9,9 +9,9 @@ import torch
 from narrowgemm_formats import Format
 
 from .._dispatch.registry import find_layout
-from .._ops.api import quantize
 from .._ops.explain import explain
 from .._ops.prepare import prepare
+from .._ops.quantize import quantize
 from .._tensor.dtypes import as_bytes
 from .._tensor.qtensor import QTensor, in_layout
 from ..backend import GemmKernel, kernels

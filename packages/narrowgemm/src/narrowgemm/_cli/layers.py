@@ -17,8 +17,9 @@ from narrowgemm_formats import FORMATS, Format
 from narrowgemm_reference import MismatchError
 
 from .._bench.timing import cold_copies, race
-from .._ops.api import gemm, quantize
+from .._ops.gemm import gemm
 from .._ops.prepare import prepare
+from .._ops.quantize import quantize
 from .._tensor.qtensor import QTensor
 from ..backend import journal
 from ..testing import check_gemm, check_quantized

@@ -51,7 +51,7 @@ def _barred(kernel: AnyKernel, problem: Problem, settings: Settings, pinned: str
         return None if kernel.name == pinned else f"{pinned} is pinned"
     if kernel.backend == settings.backend:
         return None
-    if settings.backend is not None and problem.needs_forced_backend:
+    if settings.backend is not None and problem.is_product:
         return f"back end {settings.backend!r} is forced"
     if kernel.backend == "reference" and problem.target.name is not None:
         return f"the target is {problem.target}, and a GPU's work never falls back to the CPU"
@@ -116,6 +116,8 @@ def declined(problem: Problem, settings: Settings) -> dict[str, str]:
 def choose(problem: Problem, settings: Settings) -> Choice:
     offer = best_offer(problem, settings)
     if offer is None:
+        if problem.target.unsupported:
+            raise ValueError(problem.target.unsupported)
         forced = f" with back end {settings.backend!r}" if settings.backend else ""
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in declined(problem, settings).items())
         raise ValueError(f"no installed kernel serves this call on {problem.target}{forced}:{reasons}")

@@ -1,123 +1,152 @@
-"""The `torch.library` ops that tracing records. Eager calls go round them, to save host time.
+"""The one way of a call: from its flat arguments to a ready program, or to the `torch.library` op that tracing records.
 
-One-byte data and scales cross as uint8, because `opcheck` cannot compare float8 tensors.
+A call's arguments are a tuple of tensors and a tuple of options. They are the op's arguments too, and with the
+tensors' shapes, strides, types, devices and alignments they are the key to its program.
 """
 
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
 from torch.compiler import is_compiling
+from torch.jit import is_tracing
 
-from narrowgemm_formats import Format
+from .._dispatch.aliasing import check_apart, check_distinct_elements
+from .._dispatch.cache import launches
+from .._dispatch.program import Program, warned
+from .._dispatch.running import ReadyProgram
+from .._dispatch.settings import Settings, current_settings
+from .._dispatch.tables import indexed
+from .._dispatch.torch_internals import in_dispatch_mode
+from ..backend.operands import ALIGNMENT, View
 
-from .._tensor.dequantize import decode
-from .._tensor.dtypes import STORAGE, as_bytes
-from .._tensor.qtensor import QTensor, typed
-from .gemm import multiply
-from .gemm_checks import Options, check_call
-from .quantize import allocate, encode
+Tensors = tuple[torch.Tensor | None, ...]
+Options = tuple[Any, ...]
+Results = Sequence[torch.Tensor]
 
-_REAL = (Tensor, torch.nn.Parameter)
+_REAL = (torch.Tensor, torch.nn.Parameter)
+_LIBRARY = torch.library.Library("narrowgemm", "DEF")
 
 
-def is_traced(*tensors: Tensor) -> bool:
-    """Whether a tensor may stand for a real one, as under torch.compile or export."""
-    for tensor in tensors:
-        if type(tensor) not in _REAL or tensor.is_meta:
+class Result(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Call(Protocol):
+    """A public call's arguments as a record."""
+
+    def check(self) -> dict[str, Result]:
+        """Raise for bad arguments, and give what the call allocates. It reads no strides or values, so it traces."""
+
+    def describe(self, program: Program) -> None:
+        """Add its steps to a program that has its results, or set the detour."""
+
+
+def is_traced(*tensors: torch.Tensor | None) -> bool:
+    """Whether the call must be an op: a tracer is at work, or a tensor only stands for a real one."""
+    if is_compiling() or in_dispatch_mode() or is_tracing():
+        return True
+    for tensor in tensors:  # noqa: SIM110 (a generator would cost every call a microsecond)
+        if tensor is not None and (type(tensor) not in _REAL or tensor.is_meta):
             return True
-    return is_compiling()
+    return False
 
 
-def flattened(value: QTensor | Tensor) -> tuple[Tensor, Tensor | None, str | None, str, Sequence[int]]:
-    """An operand as the five arguments that the ops take for it."""
-    if isinstance(value, QTensor):
-        return as_bytes(value.data), as_bytes(value.scale), value.format.name, value.layout, list(value.shape)
-    return value.detach(), None, None, "plain", list(value.shape)
+def program_of(call: Call, device: torch.device, settings: Settings) -> Program:
+    results = {name: View.dense(dtype, shape, ()) for name, (shape, dtype) in call.check().items()}
+    program = Program(settings, device, results)
+    call.describe(program)
+    return program
 
 
-def _quantized(data: Tensor, scale: Tensor, format: str, layout: str, shape: Sequence[int]) -> QTensor:
-    q = typed(data, scale, Format.of(format), layout, shape)
-    return QTensor.from_parts(q.data, q.scale, q.format, layout=layout, shape=shape)
+def forget_calls() -> None:
+    """Make the next calls choose anew, from the tuned tables as they are now."""
+    indexed.cache_clear()
+    launches.clear()
+    warned.clear()
 
 
-def _operand(
-    data: Tensor, scale: Tensor | None, format: str | None, layout: str, shape: Sequence[int]
-) -> QTensor | Tensor:
-    return data if scale is None or format is None else _quantized(data, scale, format, layout, shape)
+class Op:
+    """`tensors` names them, and `options` is their part of the schema. `parse` makes the record of both.
 
+    The op overwrites the tensors named in `overwrites`, and returns `results` new ones.
+    """
 
-def _bytes_of(q: QTensor) -> tuple[Tensor, Tensor]:
-    return as_bytes(q.data), as_bytes(q.scale)
+    def __init__(
+        self,
+        name: str,
+        tensors: Sequence[str],
+        options: str,
+        parse: Callable[[Tensors, Options], Call],
+        *,
+        results: int,
+        overwrites: Sequence[str] = (),
+    ) -> None:
+        self._names, self._parse, self._overwrites = tuple(tensors), parse, overwrites
+        self._lists = [index for index, option in enumerate(options.split(", ")) if "[]" in option]
+        kinds = {tensor: f"Tensor(a{index}!)" for index, tensor in enumerate(overwrites)}
+        listed = ", ".join(f"{kinds.get(tensor, 'Tensor?')} {tensor}" for tensor in tensors)
+        returned = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
+        _LIBRARY.define(f"{name}({listed}, {options}) -> {returned}", tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.impl(name, self._implementation, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"narrowgemm::{name}", self._fake, lib=_LIBRARY)
+        self.op, self._results = getattr(torch.ops.narrowgemm, name).default, results
 
+    def __call__(self, tensors: Tensors, options: Options) -> Results:
+        """The tensors are known to be tensors, and the options to be hashable."""
+        if not is_traced(*tensors):
+            return self._run(tensors, options)
+        detached = [tensor.detach() if tensor is not None and tensor.requires_grad else tensor for tensor in tensors]
+        results = self.op(*detached, *options)
+        return (results,) if self._results == 1 else results or ()
 
-@torch.library.custom_op("narrowgemm::quantize", mutates_args=())
-def quantize(x: Tensor, format: str, rounding: str | None, layout: str) -> tuple[Tensor, Tensor]:
-    parsed = Format.of(format)
-    return _bytes_of(encode(x, parsed, None, parsed.scale_rule(rounding), layout))
+    def _run(self, tensors: Tensors, options: Options) -> Results:
+        parts, addresses = [self, options, current_settings()], []
+        for tensor in tensors:
+            if tensor is None:
+                parts.append(None)
+            else:
+                address = tensor.data_ptr()
+                addresses.append(address)
+                parts.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % ALIGNMENT))
+        key = tuple(parts)
+        ready = launches.get(key) or launches.add(key, self._ready(tensors, options))
+        results: Results = ready(tensors, addresses)
+        return results
 
+    def _named(self, tensors: Tensors) -> dict[str, torch.Tensor]:
+        return {name: tensor for name, tensor in zip(self._names, tensors, strict=True) if tensor is not None}
 
-@quantize.register_fake
-def _(x: Tensor, format: str, rounding: str | None, layout: str) -> tuple[Tensor, Tensor]:
-    return _bytes_of(allocate(x, Format.of(format), layout))
+    def _ready(self, tensors: Tensors, options: Options) -> Callable[[Tensors, list[int]], Results]:
+        named = self._named(tensors)
+        program = program_of(self._parse(tensors, options), next(iter(named.values())).device, current_settings())
+        for name in self._overwrites:
+            check_distinct_elements(name, named[name])
+        if (detour := program.detour) is None:
+            return ReadyProgram(program, tuple(named))
 
+        @torch.no_grad()
+        def by_detour(tensors: Tensors, addresses: list[int]) -> Results:
+            for name in self._overwrites:
+                check_apart(name, self._named(tensors))
+            return detour(self._parse(tensors, options))
 
-@torch.library.custom_op("narrowgemm::quantize_static", mutates_args=())
-def quantize_static(x: Tensor, scale: Tensor, format: str) -> Tensor:
-    parsed = Format.of(format)
-    scale = scale.view(STORAGE[parsed.scale]).view(parsed.plain_scale_shape(scale.shape, x.shape))
-    return as_bytes(encode(x, parsed, scale, None, "plain").data)
+        return by_detour
 
+    def _split(self, arguments: tuple[Any, ...]) -> tuple[Tensors, Options]:
+        """The dispatcher turns tuples into lists, which cannot be part of a key."""
+        options = list(arguments[len(self._names) :])
+        for index in self._lists:
+            options[index] = None if options[index] is None else tuple(options[index])
+        return arguments[: len(self._names)], tuple(options)
 
-@quantize_static.register_fake
-def _(x: Tensor, scale: Tensor, format: str) -> Tensor:
-    return as_bytes(allocate(x, Format.of(format), "plain", scale).data)
+    def _returned(self, results: Results) -> Any:
+        return results[0] if self._results == 1 else tuple(results) or None
 
+    def _implementation(self, *arguments: Any) -> Any:
+        return self._returned(self._run(*self._split(arguments)))
 
-@torch.library.custom_op("narrowgemm::dequantize", mutates_args=())
-def dequantize(
-    data: Tensor, scale: Tensor, format: str, layout: str, shape: Sequence[int], dtype: torch.dtype
-) -> Tensor:
-    return decode(_quantized(data, scale, format, layout, shape), dtype)
-
-
-@dequantize.register_fake
-def _(data: Tensor, scale: Tensor, format: str, layout: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return data.new_empty(shape, dtype=dtype)
-
-
-GEMM_ARGUMENTS = (
-    "Tensor a, Tensor? a_scale, str? a_format, str a_layout, SymInt[] a_shape, "
-    "Tensor w, Tensor w_scale, str w_format, str w_layout, SymInt[] w_shape, "
-    "Tensor? bias, str? activation, ScalarType? out_dtype, bool fast_accum, bool batch_invariant"
-)
-
-
-def gemm_call(
-    flat: Sequence[Any], out: Tensor | None
-) -> tuple[QTensor | Tensor, QTensor, Tensor | None, Tensor | None, Options]:
-    return _operand(*flat[:5]), _quantized(*flat[5:10]), flat[10], out, Options(*flat[11:])
-
-
-@torch.library.custom_op("narrowgemm::gemm", mutates_args=(), schema=f"({GEMM_ARGUMENTS}) -> Tensor")
-def gemm(*flat: Any) -> Tensor:
-    return multiply(*gemm_call(flat, None))
-
-
-@gemm.register_fake
-def gemm_result(*flat: Any) -> Tensor:
-    shape, dtype = check_call(*gemm_call(flat, None))
-    return cast(Tensor, flat[0]).new_empty(shape, dtype=dtype)
-
-
-@torch.library.custom_op(
-    "narrowgemm::gemm_out", mutates_args=("out",), schema=f"(Tensor(a!) out, {GEMM_ARGUMENTS}) -> ()"
-)
-def gemm_out(out: Tensor, *flat: Any) -> None:
-    multiply(*gemm_call(flat, out))
-
-
-@gemm_out.register_fake
-def _(out: Tensor, *flat: Any) -> None:
-    check_call(*gemm_call(flat, out))
+    def _fake(self, *arguments: Any) -> Any:
+        results = self._parse(*self._split(arguments)).check().values()
+        return self._returned([arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in results])

@@ -9,7 +9,8 @@ from narrowgemm_formats import Format
 from .._dispatch.running import journal
 from .._dispatch.settings import pin
 from .._tensor.qtensor import QTensor
-from .api import gemm, quantize
+from .gemm import gemm
+from .quantize import quantize
 
 
 def warm_up(

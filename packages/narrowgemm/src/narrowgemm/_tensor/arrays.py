@@ -31,11 +31,12 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
 def copy_into(tensor: torch.Tensor, array: NDArray[Any]) -> None:
     """Store an array whose elements have the same bits as the tensor's."""
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[array.itemsize]
-    tensor.detach().view(bits).copy_(torch.from_numpy(array.view(f"i{array.itemsize}")).view(tensor.shape))
+    tensor.detach().view(bits).copy_(torch.from_numpy(array.view(f"i{array.itemsize}")).reshape(tensor.shape))
 
 
 def to_reference(value: QTensor | torch.Tensor) -> reference.Quantized | NDArray[Any]:
     if not isinstance(value, QTensor):
         return to_numpy(value)
     q = value.plain()
-    return reference.Quantized(to_numpy(q.data), to_numpy(q.scale), q.format)
+    parts = {name: to_numpy(part) for name, part in q.parts.items() if name != "multiplier"}
+    return reference.Quantized(format=q.format, **parts)

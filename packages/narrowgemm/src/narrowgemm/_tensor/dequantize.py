@@ -35,5 +35,5 @@ def decode(q: QTensor, dtype: torch.dtype) -> torch.Tensor:
     if q.zero_point is not None:
         values = values - _spread(q.zero_point, q)
     scale = (q.scale.view(torch.float8_e8m0fnu) if q.format.scale == "e8m0" else q.scale).float().to(wide)
-    values = values * _spread(scale, q)
-    return (values if q.global_scale is None else values * q.global_scale).to(dtype).contiguous()
+    scale = scale if q.global_scale is None else scale * q.global_scale
+    return (values * _spread(scale, q)).to(dtype).contiguous()

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
-from torch.utils import _pytree as pytree
 
 from narrowgemm_formats import Format, Layout, TiledLayout, ceil_div
 
 from .._dispatch.registry import find_layout
-from .dtypes import STORAGE, as_bytes, as_stored, check_device
+from .._dispatch.torch_internals import attribute_key, register_pytree_node
+from .dtypes import as_bytes, as_stored, check_device
 from .parts import check_transforms, checked_global_scale, checked_zero_point
 
 PARTS = ("data", "scale", "zero_point", "global_scale", "multiplier")
@@ -37,6 +37,10 @@ class QTensor:
     global_scale: torch.Tensor | None = None
     multiplier: torch.Tensor | None = None
     hadamard: int | None = None
+    # Of the call to `quantize` that made it: the static or global scale as it was given, of which this holds a copy;
+    # and an empty tensor that ties later results to the input's autograd graph, so that their `backward` raises.
+    _given_scale: torch.Tensor | float | None = None
+    _history: torch.Tensor | None = None
 
     @staticmethod
     def from_parts(
@@ -96,7 +100,7 @@ class QTensor:
     @property
     def parts(self) -> dict[str, torch.Tensor]:
         """Each of its tensors, under its keyword in `from_parts`."""
-        return {name: part for name in PARTS if (part := getattr(self, name)) is not None}
+        return {name: getattr(self, name) for name in PARTS if getattr(self, name) is not None}
 
     @property
     def nbytes(self) -> int:
@@ -105,7 +109,7 @@ class QTensor:
     def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "QTensor":
         """With `function` of each part in its place, such as `torch.clone`. It must keep shapes and types."""
         changed: dict[str, Any] = {name: function(part) for name, part in self.parts.items()}
-        return replace(self, **changed)
+        return replace(self, _history=None, **changed)
 
     def to(self, device: torch.device | str | int) -> "QTensor":
         """The same values in the same layout on another device."""
@@ -128,12 +132,6 @@ class QTensor:
 
     def __repr__(self) -> str:
         return f"QTensor({self.format.name}, shape={list(self.shape)}, layout={self.layout!r}, device='{self.device}')"
-
-
-def typed(data: torch.Tensor, scale: torch.Tensor, format: Format, layout: str, shape: Sequence[int]) -> QTensor:
-    """A QTensor of parts that are known to fit, and may be uint8 views."""
-    data, scale = data.view(STORAGE[format.element]), scale.view(STORAGE[format.scale])
-    return QTensor(data, scale, format, layout, None if layout == "plain" else tuple(shape))
 
 
 def checked_layout(name: str, format: Format, shape: Sequence[int]) -> Layout:
@@ -159,7 +157,7 @@ def _rearranged(q: QTensor, data: torch.Tensor, scale: torch.Tensor, layout: str
 
 def unwrapped(value: Any) -> Any:
     """The QTensor that a layer's weight holds as `qtensor`. Any other value is returned as it is."""
-    return value if isinstance(value, QTensor) else getattr(value, "qtensor", value)
+    return getattr(value, "qtensor", value)
 
 
 def _as_packed(name: str, part: torch.Tensor, shape: tuple[int, ...], described: str) -> torch.Tensor:
@@ -185,7 +183,7 @@ def _flatten(q: QTensor) -> tuple[list[Any], Any]:
 
 
 def _flatten_with_keys(q: QTensor) -> tuple[list[tuple[Any, Any]], Any]:
-    return [(pytree.GetAttrKey(name), part) for name, part in q.parts.items()], _flatten(q)[1]
+    return [(attribute_key(name), part) for name, part in q.parts.items()], _flatten(q)[1]
 
 
 def _unflatten(parts: Any, context: Any) -> QTensor:
@@ -194,6 +192,6 @@ def _unflatten(parts: Any, context: Any) -> QTensor:
     return QTensor(format=Format.of(format), layout=layout, _shape=shape, hadamard=hadamard, **named)
 
 
-pytree.register_pytree_node(
+register_pytree_node(
     QTensor, _flatten, _unflatten, serialized_type_name="narrowgemm.QTensor", flatten_with_keys_fn=_flatten_with_keys
 )

@@ -17,7 +17,7 @@ from .problems import (
     Slots,
     TileScheduler,
 )
-from .records import Backend, CombineKernel, GemmKernel, Kernel, Plan, QuantizeKernel, RouteKernel, Tensors
+from .records import Backend, CombineKernel, GemmKernel, Kernel, Plan, QuantizeKernel, Remediable, RouteKernel, Tensors
 from .targets import Target
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "Prologue",
     "QuantizeKernel",
     "QuantizeProblem",
+    "Remediable",
     "RouteKernel",
     "RouteProblem",
     "Slots",

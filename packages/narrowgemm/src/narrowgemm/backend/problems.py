@@ -52,8 +52,8 @@ class Signature(NamedTuple):
 class Problem:
     target: Target
 
-    # Whether `use(backend=...)` raises where that back end cannot serve it. Otherwise the next best kernel does.
-    needs_forced_backend: ClassVar[bool] = False
+    # A product is what `use(backend=...)` insists on. For other work the next best kernel serves where it cannot.
+    is_product: ClassVar[bool] = False
 
     @cached_property
     def features(self) -> frozenset[str]:
@@ -139,7 +139,7 @@ class GemmProblem(Problem):
     fast_accum: bool = False
     batch_invariant: bool = False
 
-    needs_forced_backend: ClassVar[bool] = True
+    is_product: ClassVar[bool] = True
 
     @property
     def signature(self) -> Signature:

@@ -19,6 +19,16 @@ ProblemT = TypeVar("ProblemT", bound=Problem)
 ConfigT = TypeVar("ConfigT", bound=Hashable)
 
 
+TUNED_RANK = 100
+
+
+class Remediable(str):
+    """A reason to reject that the user can remove, such as a compiler's version. Its text gives the remedy.
+
+    If a general kernel then serves the call, dispatch warns once.
+    """
+
+
 @dataclass(frozen=True)
 class Plan:
     """Launches in order, and the bytes of uninitialized scratch that each call allocates for them.

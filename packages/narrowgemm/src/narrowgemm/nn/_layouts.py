@@ -22,7 +22,7 @@ def activation_layout(weight: QTensor, activations: Format | None, dtype: torch.
         or not settings.target_for(weight.device).name
     ):
         return "plain"
-    problem = _typical_problem(weight, activations, settings)
+    problem = _typical_problem(weight, activations, None, False, settings)
     try:
         kernel = choose(problem, settings).kernel
         assert isinstance(kernel, GemmKernel)

@@ -9,8 +9,9 @@ import torch
 from narrowgemm_formats import Format
 
 from .._dispatch.settings import current_settings
-from .._ops.api import gemm, quantize
+from .._ops.gemm import gemm
 from .._ops.prepare import prepare
+from .._ops.quantize import quantize
 from .._tensor.dtypes import FLOATS, as_bytes, check_device, check_tensor
 from .._tensor.qtensor import QTensor
 from ._layouts import activation_layout

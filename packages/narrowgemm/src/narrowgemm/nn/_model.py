@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from narrowgemm_formats import Format
 
-from .._ops.api import quantize
+from .._ops.quantize import quantize
 from .._tensor.dtypes import FLOATS
 from ._linear import Linear, layer_options
 from ._plan import Plan, match_plan, read_plan, refuse, shape_fault

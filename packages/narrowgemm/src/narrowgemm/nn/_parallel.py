@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 from torch import distributed
 
-from .._ops.api import quantize
-from .._tensor.shard import check_split, shard
+from .._ops.quantize import quantize
+from .._ops.shard import check_split, shard
 from ._linear import Linear, layer_options
 
 

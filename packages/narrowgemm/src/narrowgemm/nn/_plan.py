@@ -9,7 +9,7 @@ import torch
 
 from narrowgemm_formats import Format
 
-from .._ops.gemm_checks import INT8_K_LIMIT
+from .._ops.gemm import INT8_K_LIMIT
 from .._tensor.dtypes import FLOATS, either
 from ._scheme import Scheme, as_scheme
 

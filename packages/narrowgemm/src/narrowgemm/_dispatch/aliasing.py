@@ -30,20 +30,23 @@ def _addresses(tensor: torch.Tensor) -> NDArray[Any]:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def check_distinct_elements(out: torch.Tensor) -> None:
+def check_distinct_elements(name: str, written: torch.Tensor) -> None:
     reach = 0
-    for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
+    for stride, size in sorted(zip(written.stride(), written.shape, strict=True)) if written.numel() else ():
         if size > 1 and stride <= reach:
             raise ValueError(
-                f"out has shape {list(out.shape)} and strides {list(out.stride())}, so it overlaps itself; "
+                f"{name} has shape {list(written.shape)} and strides {list(written.stride())}, so it overlaps itself; "
                 "use a tensor whose elements are distinct"
             )
         reach += (size - 1) * stride
 
 
-def check_apart(out: torch.Tensor, inputs: Mapping[str, torch.Tensor]) -> None:
-    start, end = _extent(out)
-    for name, tensor in inputs.items():
+def check_apart(name: str, tensors: Mapping[str, torch.Tensor]) -> None:
+    """The tensor of that name against all the others."""
+    written = tensors[name]
+    start, end = _extent(written)
+    for other, tensor in tensors.items():
         first, last = _extent(tensor)
-        if first < end and start < last and tensor.numel() and np.shares_memory(_addresses(out), _addresses(tensor)):
-            raise ValueError(f"out overlaps {name}; use memory that no input shares")
+        near = other != name and first < end and start < last and tensor.numel() and written.numel()
+        if near and np.shares_memory(_addresses(written), _addresses(tensor)):
+            raise ValueError(f"{name} overlaps {other}; use memory that no input shares")

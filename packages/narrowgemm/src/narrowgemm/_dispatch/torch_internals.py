@@ -1,0 +1,43 @@
+"""Every private name of torch's that the library uses. Each is looked up on import, and has a stand-in if it is gone.
+
+Most are here for their speed: the public way to each costs the host several microseconds a call.
+"""
+
+import importlib
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import torch
+
+
+def _private(module: str, name: str, otherwise: Any) -> Any:
+    try:
+        return reduce(getattr, name.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return otherwise
+
+
+current_device: Callable[[], int] = _private("torch._C", "_cuda_getDevice", torch.cuda.current_device)
+
+current_stream: Callable[[int], int] = _private(
+    "torch._C", "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+
+# Inductor's allocator, of (shape, strides, dtype). It skips the dispatcher, which costs as much as the allocation.
+empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor] = _private(
+    "torch._C",
+    "_dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+
+# Whether a tracer such as make_fx may be watching. Where we cannot tell, every call goes through its torch op.
+in_dispatch_mode: Callable[[], bool] = _private(
+    "torch.utils._python_dispatch", "is_in_torch_dispatch_mode", lambda: True
+)
+
+# Without these, our containers are opaque to torch.export, which then says so.
+register_pytree_node: Callable[..., None] = _private(
+    "torch.utils._pytree", "register_pytree_node", lambda *arguments, **keywords: None
+)
+attribute_key: Callable[[str], Any] = _private("torch.utils._pytree", "GetAttrKey", str)
