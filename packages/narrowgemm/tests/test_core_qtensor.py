@@ -39,7 +39,8 @@ def test_any_shape_quantizes_and_dequantizes_as_the_reference_does(format, shape
         q = ng.quantize(x, format)
         check_quantized(q, x)
     for dtype, numpy_dtype in ((torch.float32, np.float32), (torch.float64, np.float64)):
-        np.testing.assert_array_equal(ng.dequantize(q, dtype), reference.dequantize(to_reference(q), numpy_dtype))
+        values = ng.dequantize(q, dtype).detach()
+        np.testing.assert_array_equal(values, reference.dequantize(to_reference(q), numpy_dtype))
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp8", "int4:e5m2:1x32"])

@@ -12,8 +12,6 @@ from .._tensor.dtypes import FLOATS, check_tensor, either
 from .._tensor.qtensor import QTensor
 from .library import Options, Tensors
 
-GATE_OPTIONS = "str? gate, float alpha, float beta, float? limit, bool interleaved"
-
 _NO_GATE = (None, 1.0, 0.0, None, False)
 
 
@@ -21,7 +19,11 @@ def part_names(operand: str) -> tuple[str, ...]:
     return operand, f"{operand}_scale", f"{operand}_zero_point", f"{operand}_global_scale"
 
 
-def operand_options(operand: str) -> str:
+def gate_schema(prefix: str = "") -> str:
+    return "str? {0}gate, float {0}alpha, float {0}beta, float? {0}limit, bool {0}interleaved".format(prefix)  # noqa: UP032
+
+
+def operand_schema(operand: str) -> str:
     return f"str? {operand}_format, str {operand}_layout, SymInt[]? {operand}_shape"
 
 

@@ -30,7 +30,7 @@ class _DequantizeCall(NamedTuple):
         program.detour = lambda call: (decode(*call),)
 
 
-_OPTIONS = f"{arguments.operand_options('q')}, ScalarType dtype"
+_OPTIONS = f"{arguments.operand_schema('q')}, ScalarType dtype"
 DEQUANTIZE = Op("dequantize", arguments.part_names("q"), _OPTIONS, _DequantizeCall.parse, results=1)
 
 

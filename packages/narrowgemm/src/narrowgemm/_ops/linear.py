@@ -27,7 +27,7 @@ from .quantize import QuantizeCall, add_quantizer
 class LinearOptions(NamedTuple):
     """`activations` of None stay floats, and `out_dtype` defaults to the input's.
 
-    See `quantize` and `gemm` for the rest.
+    `input_gate` is `quantize`'s gate, and `gate` is `gemm`'s. The rest are theirs by the same names.
     """
 
     activations: Format | None = None
@@ -37,6 +37,7 @@ class LinearOptions(NamedTuple):
     batch_invariant: bool = False
     hadamard: int | None = None
     gate: Gate | None = None
+    input_gate: Gate | None = None
 
 
 class LinearCall(NamedTuple):
@@ -50,11 +51,13 @@ class LinearCall(NamedTuple):
     @staticmethod
     def parse(tensors: Any, options: Options) -> "LinearCall":
         format, *modes = options[3:9]
-        chosen = LinearOptions(format and Format.of(format), *modes)._replace(gate=arguments.gate_from(options[9:]))
+        gates = arguments.gate_from(options[9:14]), arguments.gate_from(options[14:])
+        chosen = LinearOptions(format and Format.of(format), *modes)._replace(gate=gates[0], input_gate=gates[1])
         return LinearCall(tensors[0], arguments.operand_from(tensors[1:5], options[:3]), *tensors[5:], options=chosen)
 
     def _quantizing(self, format: Format) -> QuantizeCall:
-        call = QuantizeCall(self.x, format, multiplier=self.multiplier, hadamard=self.options.hadamard)
+        gate, hadamard = self.options.input_gate, self.options.hadamard
+        call = QuantizeCall(self.x, format, gate=gate, multiplier=self.multiplier, hadamard=hadamard)
         if format.global_scale:
             return call._replace(global_scale=self.input_scale)
         if self.input_scale is None:
@@ -62,7 +65,7 @@ class LinearCall(NamedTuple):
         return call._replace(scale=self.input_scale.view(format.plain_scale_shape(self.input_scale.shape, call.shape)))
 
     def _multiplying(self, a: QTensor | torch.Tensor) -> GemmCall:
-        _, _, dtype, fast, invariant, _, gate = self.options
+        _, _, dtype, fast, invariant, _, gate, _ = self.options
         dtype = dtype or self.x.dtype
         return GemmCall(a, self.w, self.bias, gate=gate, out_dtype=dtype, fast_accum=fast, batch_invariant=invariant)
 
@@ -75,6 +78,8 @@ class LinearCall(NamedTuple):
         check_tensor("x", self.x, FLOATS)
         if self.bias is not None:
             check_tensor("bias", self.bias, FLOATS)
+        if self.options.input_gate is not None and self.options.activations is None:
+            raise ValueError("input_gate is applied by the quantizer, but activations is None; give a format")
         return self._multiplying(self._unwritten_activations()).check()
 
     def in_two_calls(self) -> Results:
@@ -127,8 +132,8 @@ def _in_shared_layout(
 
 
 _OPTIONS = (
-    f"{arguments.operand_options('w')}, str? activations, str? rounding, ScalarType? out_dtype, bool fast_accum, "
-    f"bool batch_invariant, int? hadamard, {arguments.GATE_OPTIONS}"
+    f"{arguments.operand_schema('w')}, str? activations, str? rounding, ScalarType? out_dtype, bool fast_accum, "
+    f"bool batch_invariant, int? hadamard, {arguments.gate_schema()}, {arguments.gate_schema('input_')}"
 )
 _TENSORS = ("a", *arguments.part_names("w"), "bias", "input_scale", "multiplier")
 LINEAR = Op("linear", _TENSORS, _OPTIONS, LinearCall.parse, results=1)
@@ -146,7 +151,7 @@ def linear(
 
     Autograd does not see it: the caller supplies the gradient.
     """
-    format, rounding, out_dtype, fast_accum, batch_invariant, hadamard, gate = options
+    format, rounding, out_dtype, fast_accum, batch_invariant, hadamard, gate, input_gate = options
     if w.hadamard is not None or w.multiplier is not None:
         arguments.check_transforms_agree(hadamard, multiplier is not None, w)
     name = None if format is None else format.name
@@ -155,5 +160,6 @@ def linear(
         (
             *(w.format.name, w.layout, w._shape, name, rounding, out_dtype, fast_accum, batch_invariant, hadamard),
             *arguments.gate_options(gate),
+            *arguments.gate_options(input_gate),
         ),
     )[0]
