@@ -17,10 +17,10 @@ N, K = 208, 1040
 
 def tuned(pair):
     w = ng.prepare(random_operand(pair.w, (N, K), "cuda"), activations=pair.a)
-    for tile in decode_tiles(pair.mode) + prefill_tiles(pair.mode):
+    for tile in decode_tiles(pair.traits) + prefill_tiles(pair.traits):
         m = tile.columns + 3
         a, tiles = random_operand(pair.a, (m, K), "cuda"), tile.count(pair.problem(m, N, K))
-        if tile in prefill_tiles(pair.mode):
+        if tile in prefill_tiles(pair.traits):
             configs = [Prefill(tile, 2), Prefill(tile, 5, tiles)]
         else:
             configs = [Decode(tile, 1, 99), Decode(tile, 2, 1), Decode(tile, 3, 1, clustered=True)]

@@ -8,7 +8,7 @@ import numpy as np
 from harness.hopper import MAIN_PAIRS, OTHER_PAIRS
 from narrowgemm._bench.cases import Case
 from narrowgemm_gluon.sm90.cost import fitted_network
-from narrowgemm_gluon.sm90.heuristic import legal
+from narrowgemm_gluon.sm90.heuristics import legal
 from narrowgemm_gluon.sm90.workings import workings
 
 from .hopper_cases import MODEL_SHAPES, ROWS
@@ -67,7 +67,7 @@ def hopes(problem, mode):
 def _doubt(case):
     pair = PAIRS[case.activations, case.weights]
     problem = pair.problem(case.m, case.n, case.k, fast_accum="fast_accum" in case.options)
-    return max(hopes(problem, pair.kernel.mode(problem)).values())
+    return max(hopes(problem, pair.kernel.traits(problem)).values())
 
 
 def doubtful_cases(seed):

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from narrowgemm_gluon.sm90 import cost
-from narrowgemm_gluon.sm90.heuristic import legal
+from narrowgemm_gluon.sm90.heuristics import legal
 
 from .hopper_cases import MODEL_SHAPES, MOST_REGRET, ROWS, SHAPES, tokens_for
 from .hopper_draws import PAIRS
@@ -40,7 +40,7 @@ def write_cases(path):
 
 @cache
 def _mode(pair):
-    return pair.mode
+    return pair.traits
 
 
 def timed_case(record):

@@ -54,7 +54,7 @@ class _QuietGraph:
 
 def _chosen(kernel, problem):
     """The leaders come first, in the model's order."""
-    ranked, hope = kernel.configs(problem), hopes(problem, kernel.mode(problem))
+    ranked, hope = kernel.configs(problem), hopes(problem, kernel.traits(problem))
     hopeful = sorted(ranked[1:], key=hope.get, reverse=True)
     leaders, others = hopeful[: _LEADERS - 1], hopeful[_LEADERS - 1 :]
     return [ranked[0], *sorted(leaders, key=ranked.index), *random.sample(others, min(_STRAGGLERS, len(others)))]

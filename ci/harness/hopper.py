@@ -24,8 +24,8 @@ class Pair(NamedTuple):
         return gemm_problem("sm90", self.a, self.w, m, n, k, w_layout=self.kernel.weight_layouts[0], **options)
 
     @property
-    def mode(self):
-        return self.kernel.mode(self.problem(16, 256, 256))
+    def traits(self):
+        return self.kernel.traits(self.problem(16, 256, 256))
 
     def __str__(self):
         return f"{str(self.a).removeprefix('torch.')}*{self.w}"

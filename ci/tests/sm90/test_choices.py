@@ -24,7 +24,7 @@ def stored():
 
 def test_the_fit_has_every_mode_and_none_of_the_reported_shapes(stored):
     drawn, _ = stored
-    assert {case.mode for case in drawn} >= {pair.mode for pair in PAIRS.values()}
+    assert {case.mode for case in drawn} >= {pair.traits for pair in PAIRS.values()}
     assert {(case.problem.n, case.problem.k) for case in drawn}.isdisjoint({*SHAPES, *UNSEEN_SHAPES})
 
 
@@ -71,5 +71,5 @@ def test_a_short_fit_chooses_better_than_the_rough_time(stored):
 )
 def test_past_the_fitted_sizes_the_choice_still_uses_the_whole_card(pair, processors, batch, m, n, k):
     problem = replace(pair.problem(m, n, k), batch=batch, target=Target("sm90", processors))
-    rough, _ = workings(problem, pair.mode, pair.kernel.configs(problem))
+    rough, _ = workings(problem, pair.traits, pair.kernel.configs(problem))
     assert rough[0] < 1.35 * rough.min()

@@ -13,7 +13,7 @@ from narrowgemm.backend import journal, pin
 from narrowgemm.testing import check_gemm
 from narrowgemm_gluon.sm90.card import LARGEST_CLUSTER
 from narrowgemm_gluon.sm90.configs import Decode, DecodeTile, Prefill
-from narrowgemm_gluon.sm90.heuristic import schedules
+from narrowgemm_gluon.sm90.heuristics import schedules
 from narrowgemm_gluon.sm90.tiles import decode_tiles, prefill_tiles
 
 pytestmark = [on("sm90"), pytest.mark.usefixtures("machine"), pytest.mark.hopper]
@@ -26,7 +26,7 @@ def tile_cases(pairs, *marks, pick=slice(None)):
     return [
         pytest.param(pair, tile, id=f"{pair}-{'-'.join(map(str, astuple(tile)))}", marks=marks)
         for pair in pairs
-        for tiles in (decode_tiles(pair.mode), prefill_tiles(pair.mode))
+        for tiles in (decode_tiles(pair.traits), prefill_tiles(pair.traits))
         for tile in tiles[pick]
     ]
 
@@ -34,10 +34,10 @@ def tile_cases(pairs, *marks, pick=slice(None)):
 def configs_of(pair, tile, m, n, k):
     """The tile unsplit, and under each way of splitting K, with more parts than K has too."""
     if isinstance(tile, DecodeTile):
-        clusters = [Decode(tile, splits, ahead=4, clustered=True) for splits in (2, 3, 8)]
-        return [*(Decode(tile, splits, ahead=4) for splits in (1, 2, 11)), *clusters]
+        clusters = [Decode(tile, splits, prefetched=4, clustered=True) for splits in (2, 3, 8)]
+        return [*(Decode(tile, splits, prefetched=4) for splits in (1, 2, 11)), *clusters]
     problem = pair.problem(m, n, k)
-    uneven = [Prefill(tile, 7, tile.count(problem))] * (tile.count(problem) * tile.groups(problem) >= 7)
+    uneven = [Prefill(tile, 7, tile.count(problem))] * (tile.count(problem) * tile.iterations(problem) >= 7)
     return [*schedules(tile, problem), Prefill(tile, 1), *uneven]
 
 
@@ -57,7 +57,7 @@ def test_tile(pair, tile):
             pair.kernel.name, a, w, config=config, out_dtype=out_dtype, out_arrangement="padded", **options
         )
 
-    depth = 128 * tile.stages * (tile.steps if isinstance(tile, DecodeTile) else 1)
+    depth = 128 * tile.stages * (tile.k_tiles if isinstance(tile, DecodeTile) else 1)
     m, n = tile.columns + 1, 264
     for k in (2, 128, 514, depth - 32, depth + 128, 2 * depth + 640):
         a, w = operands(pair, m, n, k, exact_operand)
@@ -86,21 +86,21 @@ def test_tile(pair, tile):
 def test_a_cluster_of_any_size_gives_the_bits_of_the_same_parts_in_scratch(pair):
     """The grid takes several waves, so blocks also run in shared memory that another cluster has just left."""
     a, w = operands(pair, 131, 8200, 4224)
-    for tile, splits in product(decode_tiles(pair.mode), range(2, LARGEST_CLUSTER + 1)):
+    for tile, splits in product(decode_tiles(pair.traits), range(2, LARGEST_CLUSTER + 1)):
         with pin(pair.kernel.name, Decode(tile, splits)):
             expected = ng.gemm(a, w, out_dtype=torch.float32)
         with pin(pair.kernel.name, Decode(tile, splits, clustered=True)):
             assert torch.equal(ng.gemm(a, w, out_dtype=torch.float32), expected), (tile, splits)
 
 
-@pytest.mark.parametrize("pair", [pair for pair in MAIN_PAIRS + OTHER_PAIRS if pair.mode.packed], ids=str)
+@pytest.mark.parametrize("pair", [pair for pair in MAIN_PAIRS + OTHER_PAIRS if pair.traits.packed], ids=str)
 def test_one_hot_rows_give_every_code_at_every_offset(pair):
     n, k, format = 136, 640, ng.Format.of(pair.w)
     scale = random_operand(format, (n, k)).scale
     if format == "mxfp4":
         scale = (torch.randint(40, 200, (n, 1)) + torch.randint(12, scale.shape)).to(torch.uint8)
     w, a = ng.QTensor.from_parts(torch.randint(256, (n, k // 2), dtype=torch.uint8), scale, format), one_hot(pair.a, k)
-    config = Decode(decode_tiles(pair.mode)[-1])
+    config = Decode(decode_tiles(pair.traits)[-1])
     y = checked_gemm(
         pair.kernel.name, a, prepared(pair, w), config=config, out_dtype=torch.float32, out_arrangement="padded"
     )
@@ -151,7 +151,7 @@ def test_batched_weights_with_their_own_biases(pair, m):
 @pytest.mark.parametrize("pair", MAIN_PAIRS[1:3], ids=str)
 def test_lines_that_a_ragged_tile_leaves_unloaded_reach_no_output(pair):
     """The block's first tile is all NaN, and stays in shared memory under the three ragged ones."""
-    for tile in prefill_tiles(pair.mode):
+    for tile in prefill_tiles(pair.traits):
         m, n = (128, tile.columns) if tile.swapped else (tile.columns, 128)
         a, w = operands(pair, m + 3, n + 8, 2048)
         a.data.view(torch.uint8)[:m], w.data.view(torch.uint8)[:n] = 0x7F, 0x7F

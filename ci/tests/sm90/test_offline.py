@@ -15,7 +15,7 @@ from harness.hopper import A8W4, MAIN_PAIRS, OTHER_PAIRS
 from narrowgemm.backend import kernels
 from narrowgemm_formats import FORMATS
 from narrowgemm_gluon.sm90.configs import Decode, DecodeTile, Prefill
-from narrowgemm_gluon.sm90.heuristic import splittings
+from narrowgemm_gluon.sm90.heuristics import splittings
 from narrowgemm_gluon.sm90.records import BACKEND
 from narrowgemm_gluon.sm90.tiles import decode_tiles, prefill_tiles
 
@@ -69,7 +69,7 @@ def test_every_tile_of_every_mode_is_ranked(kernel):
     taken = [problem for problem in problems if not kernel.declines(problem)]
     assert taken
     for problem in taken:
-        mode, ranked = kernel.mode(problem), {config.tile for config in kernel.configs(problem)}
+        mode, ranked = kernel.traits(problem), {config.tile for config in kernel.configs(problem)}
         assert ranked == {*decode_tiles(mode), *prefill_tiles(mode)}
 
 
@@ -87,7 +87,7 @@ def tile_cases():
     """
     prefilled = MAIN_PAIRS[:: 1 if triton.__version__.startswith("3.6.") else 3]
     for pair in MAIN_PAIRS + OTHER_PAIRS:
-        for tiles in (decode_tiles(pair.mode), prefill_tiles(pair.mode)):
+        for tiles in (decode_tiles(pair.traits), prefill_tiles(pair.traits)):
             for index, tile in enumerate(tiles):
                 pairs = MAIN_PAIRS + OTHER_PAIRS[::3] if isinstance(tile, DecodeTile) else prefilled
                 sampled = tile is tiles[-1] and pair in pairs
@@ -107,13 +107,13 @@ def test_a_tile_compiles_to_wgmmas_that_are_not_serialized(pair, tile, tmp_path)
         assert not re.search(r"st\.shared|stmatrix", exchanging), "it writes over a part that other blocks read"
     else:
         marked = r"st\.shared\S+\s+\[%r\d+\+(\d+)\], \{1515870810.*?global_smem;.*?add\.s32\s+%r\d+, %r\d+, (\d+);"
-        by_gluon, by_address = re.search(marked, ptx, re.DOTALL).groups()
+        by_gluon, by_address = re.search(marked, ptx, re.DOTALL).iterations()
         assert by_gluon == by_address, "the ring is not first in shared memory"
 
 
 def test_a_prefill_launch_encodes_its_own_boxes():
     pair = MAIN_PAIRS[1]
-    tile = next(tile for tile in prefill_tiles(pair.mode) if tile.columns == 80)
+    tile = next(tile for tile in prefill_tiles(pair.traits) if tile.columns == 80)
     (launch,) = pair.kernel.plan(pair.problem(1000, 4112, 4096), Prefill(tile, 132)).launches
     boxes = [list(tensor_map.box) for tensor_map in driver_calls(launch).maps]
     assert boxes[:4] == [[128, 128], [4112 % 128, 128], [80, 128], [1000 % 80, 128]]
@@ -122,7 +122,7 @@ def test_a_prefill_launch_encodes_its_own_boxes():
 @pytest.mark.parametrize(("clustered", "grid", "blocks"), [(True, (30, 1, 1), 3), (False, (10, 3, 1), 1)])
 def test_a_decode_launch_asks_for_its_own_clusters(clustered, grid, blocks):
     pair = MAIN_PAIRS[1]
-    plan = pair.kernel.plan(pair.problem(8, 640, 4096), Decode(decode_tiles(pair.mode)[0], 3, clustered=clustered))
+    plan = pair.kernel.plan(pair.problem(8, 640, 4096), Decode(decode_tiles(pair.traits)[0], 3, clustered=clustered))
     assert bool(plan.scratch) != clustered
     (launched,) = driver_calls(*plan.launches).launches
     assert (launched.grid, launched.threads, launched.cluster) == (grid, 128, blocks)
@@ -139,7 +139,7 @@ def test_a_decode_launch_asks_for_its_own_clusters(clustered, grid, blocks):
     ],
 )
 def test_parts_meet_in_scratch_only_where_no_cluster_of_as_many_fits(tiles, expected):
-    ways = splittings(decode_tiles(A8W4.mode)[0], A8W4.problem(1, 64 * tiles, 16384), A8W4.mode)
+    ways = splittings(decode_tiles(A8W4.traits)[0], A8W4.problem(1, 64 * tiles, 16384), A8W4.traits)
     assert [(way.splits, way.clustered) for way in ways] == expected
 
 

@@ -20,9 +20,9 @@ pytestmark = [on("sm90"), pytest.mark.usefixtures("machine"), pytest.mark.hopper
 EACH_SPLIT = pytest.mark.parametrize(
     ("m", "config"),
     [
-        pytest.param(5, Decode(decode_tiles(A8W4.mode)[0], 4, 4), id="decode"),
-        pytest.param(50, Decode(decode_tiles(A8W4.mode)[3], 3, 4, clustered=True), id="clustered"),
-        pytest.param(300, Prefill(prefill_tiles(A8W4.mode)[0], 132, 48), id="prefill"),
+        pytest.param(5, Decode(decode_tiles(A8W4.traits)[0], 4, 4), id="decode"),
+        pytest.param(50, Decode(decode_tiles(A8W4.traits)[3], 3, 4, clustered=True), id="clustered"),
+        pytest.param(300, Prefill(prefill_tiles(A8W4.traits)[0], 132, 48), id="prefill"),
     ],
 )
 
@@ -47,7 +47,7 @@ def test_split_sums_give_the_same_bits_on_busy_streams_and_dirty_scratch(m, conf
 
 def test_blocks_that_are_not_resident_together_still_finish():
     a, w = operands(A8W4, 300, 2048, 8192)
-    checked_gemm(KERNEL, a, w, config=Prefill(prefill_tiles(A8W4.mode)[0], 700, 48))
+    checked_gemm(KERNEL, a, w, config=Prefill(prefill_tiles(A8W4.traits)[0], 700, 48))
 
 
 @EACH_SPLIT

@@ -4,7 +4,7 @@ import torch
 import narrowgemm as ng
 from narrowgemm._tensor.qtensor import in_layout
 from narrowgemm_formats import DoesNotFitError
-from narrowgemm_gluon.sm90.strips import LAYOUTS, MXFP4_FOR_BF16, MXFP4_FOR_FP8
+from narrowgemm_gluon.sm90.weight_layouts import LAYOUTS, MXFP4_FOR_BF16, MXFP4_FOR_FP8
 
 each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.name)
 

@@ -1,1 +1,13 @@
-"""Hopper kernels."""
+"""Hopper GEMMs.
+
+    records, formats     which kernels there are, and which problems each takes
+    traits               what a pair of formats asks of a kernel
+    weight_layouts       prepared 4-bit weights
+    configs, tiles       the tiles and work splits to choose from
+    heuristics           the choice among them
+    plan, operands       a problem and a config as launches
+    kernels/             the device code: `decode` for few tokens and `prefill` for many
+    ptx/                 the primitives beneath it
+
+Only `plan`, `operands` and the two folders import Triton.
+"""

@@ -1,12 +1,11 @@
-"""The two pipelines' configs."""
+"""The two kernels' configs. Tuned tables know a config by its `str`."""
 
 from dataclasses import dataclass
 
 from narrowgemm.backend import GemmProblem
 from narrowgemm_formats import ceil_div
 
-from .modes import Mode
-from .strips import STEP, STRIP
+from .traits import K_TILE, WARPGROUP_ROWS, Traits
 
 
 def _count(problem: GemmProblem, rows: int, columns: int, swapped: bool) -> int:
@@ -16,82 +15,86 @@ def _count(problem: GemmProblem, rows: int, columns: int, swapped: bool) -> int:
 
 @dataclass(frozen=True)
 class DecodeTile:
-    """64 rows by `columns`, with `stages` stages of `steps` steps of K in flight."""
+    """64 rows by `columns`. Each of the pipeline's `stages` holds one iteration, which is `k_tiles` K tiles."""
 
     columns: int
-    steps: int
+    k_tiles: int
     stages: int
     swapped: bool = False
 
     @property
     def tokens(self) -> int:
-        return STRIP if self.swapped else self.columns
+        return WARPGROUP_ROWS if self.swapped else self.columns
 
-    def eighths(self, problem: GemmProblem, mode: Mode) -> int | None:
-        """How much of the tokens is loaded, or None for all. It spares TMA slow lines past M, at 3% for a branch."""
+    def eighths(self, problem: GemmProblem, traits: Traits) -> int | None:
+        """How many eighths of a tile's tokens are loaded, or None for all.
+
+        TMA is slow to fill rows past M. Loading fewer takes a branch, which costs 3%.
+        """
         needed = ceil_div(8 * problem.m, self.columns)
-        return max(4, needed) if needed < 8 and self.columns * mode.right_bytes >= 64 and not self.swapped else None
+        return max(4, needed) if needed < 8 and self.columns * traits.b_bytes >= 64 and not self.swapped else None
 
     def count(self, problem: GemmProblem) -> int:
-        return _count(problem, STRIP, self.columns, self.swapped)
+        return _count(problem, WARPGROUP_ROWS, self.columns, self.swapped)
 
-    def groups(self, problem: GemmProblem) -> int:
-        return ceil_div(problem.k, self.steps * STEP)
+    def iterations(self, problem: GemmProblem) -> int:
+        return ceil_div(problem.k, self.k_tiles * K_TILE)
 
 
 @dataclass(frozen=True)
 class Decode:
-    """Each tile is summed in `splits` parts, which meet in scratch or, if `clustered`, in shared memory.
+    """`splits` blocks share each tile's K. They reduce through the workspace or, if `clustered`, shared memory.
 
-    Before the preceding kernel ends, a block prefetches `ahead` steps.
+    With `pdl`, a block prefetches `prefetched` K tiles of the weight before the preceding kernel has ended.
     """
 
     tile: DecodeTile
     splits: int = 1
-    ahead: int = 0
-    overlap: bool = True
+    prefetched: int = 0
+    pdl: bool = True
     clustered: bool = False
 
-    def handoff_bytes(self, problem: GemmProblem) -> int:
-        """Each part's sums, and a counter for each tile."""
-        handed_over = self.splits > 1 and not self.clustered
-        return handed_over * self.tile.count(problem) * (self.splits * 4 * STRIP * self.tile.columns + 8)
+    def workspace_bytes(self, problem: GemmProblem) -> int:
+        """Each block's partial, and a semaphore for each tile."""
+        if self.splits == 1 or self.clustered:
+            return 0
+        return self.tile.count(problem) * (self.splits * 4 * WARPGROUP_ROWS * self.tile.columns + 8)
 
     def __str__(self) -> str:
-        tile = f"{self.tile.columns}x{self.tile.steps}x{self.tile.stages}"
-        return f"decode {tile} splits={self.splits}" + " clustered" * self.clustered + " serial" * (not self.overlap)
+        tile = f"{self.tile.columns}x{self.tile.k_tiles}x{self.tile.stages}"
+        return f"decode {tile} splits={self.splits}" + " clustered" * self.clustered + " serial" * (not self.pdl)
 
 
 @dataclass(frozen=True)
 class PrefillTile:
-    """128 rows by `columns`, with K in groups of `steps` steps.
+    """128 rows by `columns`. `loop` names one of `kernels.mainloops`, whose iterations take `k_tiles` K tiles.
 
-    `loop` is "direct", "promoted" or "turns" from `prefill_loops`, or "stepwise" or "leapfrog" from `scaled_loops`.
-    A warpgroup's output passes through `buffers` of `staged` columns.
+    Each of the pipeline's `stages` holds one K tile. A warpgroup's output goes out through `staging_buffers` of
+    `staged_columns` columns.
     """
 
     columns: int
     loop: str
-    steps: int
+    k_tiles: int
     stages: int
-    buffers: int
-    staged: int = 64
+    staging_buffers: int
+    staged_columns: int = 64
     swapped: bool = False
 
     @property
-    def fills(self) -> int:
-        """How often a warpgroup fills a buffer for one tile."""
-        return ceil_div(self.columns, self.staged)
+    def epilogue_passes(self) -> int:
+        """How often a warpgroup fills a staging buffer for one tile."""
+        return ceil_div(self.columns, self.staged_columns)
 
     @property
     def tokens(self) -> int:
-        return 2 * STRIP if self.swapped else self.columns
+        return 2 * WARPGROUP_ROWS if self.swapped else self.columns
 
     def count(self, problem: GemmProblem) -> int:
-        return _count(problem, 2 * STRIP, self.columns, self.swapped)
+        return _count(problem, 2 * WARPGROUP_ROWS, self.columns, self.swapped)
 
-    def groups(self, problem: GemmProblem) -> int:
-        return ceil_div(problem.k, self.steps * STEP)
+    def iterations(self, problem: GemmProblem) -> int:
+        return ceil_div(problem.k, self.k_tiles * K_TILE)
 
 
 @dataclass(frozen=True)
@@ -101,15 +104,15 @@ class Prefill:
     tile: PrefillTile
     blocks: int
     split: int = 0
-    overlap: bool = True
+    pdl: bool = True
 
-    def handoff_bytes(self, problem: GemmProblem) -> int:
-        """Two tiles' sums and two counters for each block."""
-        return (self.split > 0) * 2 * self.blocks * (4 * 2 * STRIP * self.tile.columns + 8)
+    def workspace_bytes(self, problem: GemmProblem) -> int:
+        """Two partials and two semaphores for each block."""
+        return (self.split > 0) * 2 * self.blocks * (4 * 2 * WARPGROUP_ROWS * self.tile.columns + 8)
 
     def __str__(self) -> str:
         tile = f"{self.tile.columns} {self.tile.loop}"
-        return f"prefill {tile} blocks={self.blocks} split={self.split}" + " serial" * (not self.overlap)
+        return f"prefill {tile} blocks={self.blocks} split={self.split}" + " serial" * (not self.pdl)
 
 
 Config = Decode | Prefill

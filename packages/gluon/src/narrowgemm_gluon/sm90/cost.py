@@ -14,7 +14,7 @@ from narrowgemm.backend import Epilogue, GemmProblem, View
 from narrowgemm_formats import ceil_div
 
 from .configs import Config
-from .modes import Mode
+from .traits import Traits
 from .workings import Floats, workings
 
 _DECIMALS = 6  # hosts round sums differently, and must still agree on which of two equal times comes first
@@ -67,11 +67,11 @@ def _representative(problem: GemmProblem) -> GemmProblem:
 
 
 @lru_cache(maxsize=8192)
-def _ordered(problem: GemmProblem, mode: Mode, configs: tuple[Config, ...], network: Network) -> tuple[Config, ...]:
-    scores = network.log_times(*workings(problem, mode, configs)).mean(0).round(_DECIMALS)
+def _ordered(problem: GemmProblem, traits: Traits, configs: tuple[Config, ...], network: Network) -> tuple[Config, ...]:
+    scores = network.log_times(*workings(problem, traits, configs)).mean(0).round(_DECIMALS)
     return tuple(configs[index] for index in scores.argsort(kind="stable"))
 
 
-def fastest_first(problem: GemmProblem, mode: Mode, configs: Sequence[Config], network: Network) -> list[Config]:
+def fastest_first(problem: GemmProblem, traits: Traits, configs: Sequence[Config], network: Network) -> list[Config]:
     """The network takes the host milliseconds, and a server meets a new M at almost every step."""
-    return list(_ordered(_representative(problem), mode, tuple(configs), network))
+    return list(_ordered(_representative(problem), traits, tuple(configs), network))

@@ -13,9 +13,8 @@ from narrowgemm_formats import ceil_div
 
 from .card import clusters_held
 from .configs import Config, Decode, Prefill
-from .modes import Mode, Scaling
-from .strips import STEP, STRIP
 from .tiles import SHARED_BYTES, stage_bytes
+from .traits import K_TILE, WARPGROUP_ROWS, Scaling, Traits
 
 Floats = NDArray[np.float64]
 
@@ -39,29 +38,33 @@ def _which(value: object, *among: object) -> list[float]:
 
 
 def _scaling(scaling: Scaling) -> list[float]:
-    return [*_which(scaling.place, "after", "step", "folded"), scaling.block == 1, scaling.stored_as == "float32"]
-
-
-def _streaming(problem: GemmProblem, mode: Mode) -> float:
-    """Microseconds to read the weight from memory."""
-    return problem.w.data.shape[0] * problem.n * problem.k * mode.left_step_bytes / STEP / _MEMORY_BYTES_PER_MICROSECOND
-
-
-def _shared(problem: GemmProblem, mode: Mode) -> list[float]:
-    m, n, k, copied = problem.m, problem.n * problem.batch, problem.k, problem.a.element != mode.right
     return [
-        *(*_which(mode.left, "e2m1", "int4"), mode.right_bytes, mode.right == "float16"),
-        *(*_which(mode.summing, "short", "stepwise"), *_scaling(mode.rows), *_scaling(mode.columns)),
+        *_which(scaling.place, "epilogue", "mainloop", "folded"),
+        scaling.block == 1,
+        scaling.stored_as == "float32",
+    ]
+
+
+def _streaming(problem: GemmProblem, traits: Traits) -> float:
+    """Microseconds to read the weight from memory."""
+    return problem.w.data.shape[0] * problem.n * problem.k * traits.a_row_bytes / K_TILE / _MEMORY_BYTES_PER_MICROSECOND
+
+
+def _shared(problem: GemmProblem, traits: Traits) -> list[float]:
+    m, n, k, copied = problem.m, problem.n * problem.batch, problem.k, problem.a.element != traits.b_type
+    return [
+        *(*_which(traits.a_type, "e2m1", "int4"), traits.b_bytes, traits.b_type == "float16"),
+        *(*_which(traits.accumulation, "promoted", "scaled"), *_scaling(traits.rows), *_scaling(traits.columns)),
         *(copied, problem.a.element == "e2m1", copied * log2(1 + m * k / 4096 / problem.target.compute_units)),
-        *map(log2, (m, n, k, _streaming(problem, mode), gcd(k, _BANK_PERIOD), gcd(problem.n, _BANK_PERIOD))),
+        *map(log2, (m, n, k, _streaming(problem, traits), gcd(k, _BANK_PERIOD), gcd(problem.n, _BANK_PERIOD))),
     ]
 
 
 def _tiling(problem: GemmProblem, config: Config) -> list[float]:
     tile, across = config.tile, ceil_div(problem.m, config.tile.tokens)
     return [
-        *(log2(tile.columns), log2(tile.steps), log2(tile.stages), tile.swapped, log2(across), across == 1),
-        *(problem.m / (across * tile.tokens), problem.k / (tile.groups(problem) * tile.steps * STEP)),
+        *(log2(tile.columns), log2(tile.k_tiles), log2(tile.stages), tile.swapped, log2(across), across == 1),
+        *(problem.m / (across * tile.tokens), problem.k / (tile.iterations(problem) * tile.k_tiles * K_TILE)),
     ]
 
 
@@ -83,22 +86,26 @@ def _placement(problem: GemmProblem, config: Decode, fit: int) -> tuple[int, lis
     ]
 
 
-def _decode(problem: GemmProblem, mode: Mode, config: Decode) -> _Workings:
-    tile, splits, step_bytes = config.tile, config.splits, stage_bytes(mode, STRIP, config.tile.columns)
-    fit = min(SHARED_BYTES // (tile.stages * tile.steps * step_bytes), _MOST_RESIDENT)
-    (each, placement), groups = _placement(problem, config, fit), ceil_div(tile.groups(problem), splits)
-    multiplying = each * groups * tile.steps * max(64, tile.columns) * mode.right_bytes / _STEP_COLUMNS_PER_MICROSECOND
+def _decode(problem: GemmProblem, traits: Traits, config: Decode) -> _Workings:
+    tile, splits, step_bytes = config.tile, config.splits, stage_bytes(traits, WARPGROUP_ROWS, config.tile.columns)
+    fit = min(SHARED_BYTES // (tile.stages * tile.k_tiles * step_bytes), _MOST_RESIDENT)
+    (each, placement), groups = _placement(problem, config, fit), ceil_div(tile.iterations(problem), splits)
+    multiplying = each * groups * tile.k_tiles * max(64, tile.columns) * traits.b_bytes / _STEP_COLUMNS_PER_MICROSECOND
     streaming, through_l2 = (
-        _streaming(problem, mode),
+        _streaming(problem, traits),
         tile.count(problem) * problem.k * step_bytes / problem.target.compute_units,
     )
     # TMA is slow to fill lines past M.
-    absent = max(0, tile.tokens * (tile.eighths(problem, mode) or 8) // 8 - problem.m) * mode.right_bytes
+    absent = max(0, tile.tokens * (tile.eighths(problem, traits) or 8) // 8 - problem.m) * traits.b_bytes
     features = [
         *(*placement, *_which(tile.columns, 8, 16, 32, 64), log2(1 + absent)),
         *(log2(splits), config.clustered, splits == 1, *_which(splits * config.clustered, 2, 3, 4, 5, 6, 7)),
-        *(log2(groups), tile.groups(problem) / (groups * splits), min(1, tile.stages / groups)),
-        *(min(1, config.ahead / (groups * tile.steps)), log2(multiplying / streaming), log2(through_l2 / streaming)),
+        *(log2(groups), tile.iterations(problem) / (groups * splits), min(1, tile.stages / groups)),
+        *(
+            min(1, config.prefetched / (groups * tile.k_tiles)),
+            log2(multiplying / streaming),
+            log2(through_l2 / streaming),
+        ),
     ]
     return _Workings(_LAUNCH_MICROSECONDS + max(multiplying, streaming), features)
 
@@ -110,36 +117,36 @@ def _sharing(config: Prefill) -> list[float]:
     return [config.split > 0, parts < 1, log2(parts), parts % 1 == 0, abs(parts - round(parts)), log2(phases)]
 
 
-def _prefill(problem: GemmProblem, mode: Mode, config: Prefill) -> _Workings:
-    tile, tiles, groups = config.tile, config.tile.count(problem), config.tile.groups(problem)
+def _prefill(problem: GemmProblem, traits: Traits, config: Prefill) -> _Workings:
+    tile, tiles, groups = config.tile, config.tile.count(problem), config.tile.iterations(problem)
     whole, shared = ceil_div(tiles - config.split, config.blocks), ceil_div(config.split * groups, config.blocks)
-    longest, step_bytes = whole * groups + shared, stage_bytes(mode, 2 * STRIP, tile.columns)
-    multiplying = 2 * longest * tile.steps * tile.columns * mode.right_bytes / _STEP_COLUMNS_PER_MICROSECOND
-    streaming, jobs = _streaming(problem, mode), whole + ceil_div(config.split, config.blocks)
+    longest, step_bytes = whole * groups + shared, stage_bytes(traits, 2 * WARPGROUP_ROWS, tile.columns)
+    multiplying = 2 * longest * tile.k_tiles * tile.columns * traits.b_bytes / _STEP_COLUMNS_PER_MICROSECOND
+    streaming, jobs = _streaming(problem, traits), whole + ceil_div(config.split, config.blocks)
     features = [
         *(*_sharing(config), *_which(tile.columns, 64, 80, 96, 128, 144, 160, 192, 208)),
-        *(*_which(tile.loop, "direct", "promoted", "turns", "leapfrog"), tile.buffers / tile.fills),
+        *(*_which(tile.loop, "direct", "promoted", "turns", "leapfrog"), tile.staging_buffers / tile.epilogue_passes),
         *(
             log2(jobs),
             *_which(whole, 0, 1),
             shared / longest,
             tiles * groups / (longest * problem.target.compute_units),
         ),
-        *(log2(longest * tile.steps), log2(multiplying / streaming), log2(tiles / problem.target.compute_units)),
+        *(log2(longest * tile.k_tiles), log2(multiplying / streaming), log2(tiles / problem.target.compute_units)),
         log2(min(tiles, config.blocks) * problem.k * step_bytes),
     ]
     return _Workings(_LAUNCH_MICROSECONDS + max(multiplying, streaming), features)
 
 
-def workings(problem: GemmProblem, mode: Mode, configs: Sequence[Config]) -> tuple[Floats, Floats]:
+def workings(problem: GemmProblem, traits: Traits, configs: Sequence[Config]) -> tuple[Floats, Floats]:
     """Each config's rough time, and its row of features. Those of the other pipeline are zero."""
-    shared, roughs, rows = _shared(problem, mode), [], []
+    shared, roughs, rows = _shared(problem, traits), [], []
     for config in configs:
         if isinstance(config, Decode):
-            rough, own = _decode(problem, mode, config)
+            rough, own = _decode(problem, traits, config)
             own = [True, *own] + [0] * _PREFILL_FEATURES
         else:
-            rough, own = _prefill(problem, mode, config)
+            rough, own = _prefill(problem, traits, config)
             own = [False] + [0] * _DECODE_FEATURES + own
         roughs.append(rough)
         rows.append(shared + _tiling(problem, config) + own)

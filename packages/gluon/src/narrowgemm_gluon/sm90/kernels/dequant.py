@@ -1,9 +1,17 @@
-"""PTX that expands one word of `strips` into wgmma's operand registers: two of e4m3, or four of 16 bits.
+"""Dequantization in registers: from a weight's stored elements to the type that wgmma multiplies.
 
-Each program reads `word`, and for MXFP4 the block's `offset`, and writes `out0` and so on.
+A PTX program turns one word of `weight_layouts` into two registers of e4m3, or four of 16-bit elements. It reads
+`word`, and for MXFP4 the block's `offset`, and writes `out0` and so on.
 """
 
 from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from narrowgemm_triton.device.elements import decode
+
+from ..ptx.fragments import K_TILE, WARPGROUP_ROWS, join_four, operand_layout
+
+WORD_K = gl.constexpr(32)  # elements along K in the words of a quad of threads
 
 # The offset makes a table of the eight magnitudes as e4m3, and prmt looks up four at a time.
 _MXFP4_TO_E4M3 = """
@@ -71,10 +79,37 @@ _PROGRAMS = {
 
 
 @gluon.constexpr_function
-def expander(left: str, right: str, right_bytes: int, block: int) -> str:
+def _program(a_type: str, b_type: str, b_bytes: int, word: int) -> str:
     """The outputs come first among its operands, then the word, then the row's four offsets."""
-    count = 2 * right_bytes
-    start = f"mov.b32 word, ${count}; prmt.b32 offset, ${count + 1}, 0, {0x4440 + block};"
+    count = 2 * b_bytes
+    start = f"mov.b32 word, ${count}; prmt.b32 offset, ${count + 1}, 0, {0x4440 + word};"
     end = "".join(f"mov.b32 ${i}, out{i};" for i in range(count))
-    program = _PROGRAMS[left, right if right_bytes == 2 else 1]
+    program = _PROGRAMS[a_type, b_type if b_bytes == 2 else 1]
     return "{ .reg .b32 word, offset, a, b, c, d, out<4>;" + start + program + end + "}"
+
+
+@gluon.jit
+def dequantize_word(words: gl.tuple, scales: gl.tuple, WORD: gl.constexpr, TRAITS: gl.constexpr) -> gl.tuple:
+    """One of a K tile's four words: two registers of [row, thread of the quad] for each wgmma that takes it."""
+    PROGRAM: gl.constexpr = _program(TRAITS.a_type, TRAITS.b_type, TRAITS.b_bytes, WORD)
+    COUNT: gl.constexpr = 2 * TRAITS.b_bytes
+    arguments = [words[WORD], scales[0][:, None] if len(scales) > 0 else words[WORD]]
+    return gl.inline_asm_elementwise(PROGRAM, "=r," * COUNT + "r,r", arguments, (gl.int32,) * COUNT, False, 1)
+
+
+@gluon.jit
+def upcast_bytes(
+    tile: gl.shared_memory_descriptor, scales: gl.tuple, COLUMNS: gl.constexpr, TRAITS: gl.constexpr
+) -> gl.tensor:
+    """8-bit elements to 16 bits, with the K tile's four MX scales folded in if it has any."""
+    ELEMENT: gl.constexpr = TRAITS.a_type
+    LAYOUT: gl.constexpr = operand_layout(COLUMNS, 2)
+    values = decode(tile.load(LAYOUT).to(gl.uint8, bitcast=True), ELEMENT)
+    if TRAITS.rows.place == "folded":
+        blocks = values.reshape([WARPGROUP_ROWS, 4, 32])
+        codes = gl.convert_layout(
+            join_four(scales).reshape([WARPGROUP_ROWS, 4]), gl.SliceLayout(2, blocks.type.layout), assert_trivial=True
+        )
+        values = (blocks * decode(codes, "e8m0")[:, :, None]).reshape([WARPGROUP_ROWS, K_TILE])
+    values = values.to(gl.float16 if TRAITS.b_type == "float16" else gl.bfloat16)
+    return gl.convert_layout(values, LAYOUT, assert_trivial=True)

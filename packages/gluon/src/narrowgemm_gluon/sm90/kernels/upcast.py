@@ -5,7 +5,8 @@ from triton.experimental.gluon import language as gl
 
 from narrowgemm_triton.device.elements import decode
 
-from .overlap import await_predecessor, release_successor
+from ..ptx.pdl import grid_dependency_wait, launch_dependents
+from .scales import Strided
 
 ROWS = gl.constexpr(8)
 COLUMNS = gl.constexpr(512)
@@ -22,17 +23,17 @@ def _indices(LENGTH: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit(do_not_specialize=["M"])
-def widen_activations(
-    data: gl.tensor, strides: gl.tuple, scale: gl.tensor, scale_strides: gl.tuple, out: gl.tensor,
+def upcast_activations(
+    data: gl.tensor, strides: gl.tuple, scales: Strided, out: gl.tensor,
     M: gl.tensor, K: gl.tensor, pitch: gl.tensor, CODING: gl.constexpr, CONVERT: gl.constexpr,
 ) -> None:  # fmt: skip
     """Into dense rows of `pitch` elements. MX scales are folded in, which bf16 holds exactly."""
     ELEMENT: gl.constexpr = CODING.element
     PER_BYTE: gl.constexpr = CODING.per_byte
-    release_successor()  # the GEMM that follows waits for this kernel, so it may start even before this one may
+    launch_dependents()  # the GEMM that follows waits for this kernel, so it may start even before this one may
     down, across = gl.cdiv(M, ROWS), gl.cdiv(K, COLUMNS)
-    band, first = gl.program_id(0) // across, gl.program_id(0) % across * COLUMNS
-    matrix, top = (band // down).to(gl.int64), (band % down).to(gl.int64) * ROWS
+    row_tile, first = gl.program_id(0) // across, gl.program_id(0) % across * COLUMNS
+    matrix, top = (row_tile // down).to(gl.int64), (row_tile % down).to(gl.int64) * ROWS
 
     rows, runs, stored = _indices(_RUN // PER_BYTE)
     stored += first // PER_BYTE + runs * (_RUN // PER_BYTE)
@@ -40,17 +41,18 @@ def widen_activations(
     present = (top + rows < M) & (stored < K // PER_BYTE)
     rows, runs, elements = _indices(_RUN)
     rows, starts = top + rows, first + runs * _RUN
-    scale += matrix * scale_strides[0] + rows * scale_strides[1] + (starts // 32).to(gl.int64) * scale_strides[2]
+    group = (starts // 32).to(gl.int64)
+    scale = scales.pointer + (matrix * scales.matrix_stride + rows * scales.row_stride + group * scales.group_stride)
     out += (matrix * M + rows) * pitch + (starts + elements)
 
-    await_predecessor()
+    grid_dependency_wait()
     values = gl.load(data, present, 0)
     if CODING.scale == "e8m0":
-        scales = decode(gl.load(scale, (rows < M) & (starts < K), 0), "e8m0")
+        factors = decode(gl.load(scale, (rows < M) & (starts < K), 0), "e8m0")
     if PER_BYTE == 2:
         values = gl.join(values & 15, values >> 4).reshape(out.shape)
         values = gl.convert_layout(values, out.type.layout, assert_trivial=True)
     if CONVERT:
         values = decode(values, ELEMENT)
-        values = (values * scales if CODING.scale == "e8m0" else values).to(out.dtype.element_ty)
+        values = (values * factors if CODING.scale == "e8m0" else values).to(out.dtype.element_ty)
     gl.store(out, values.to(out.dtype.element_ty, bitcast=True), (rows < M) & (starts + elements < pitch))

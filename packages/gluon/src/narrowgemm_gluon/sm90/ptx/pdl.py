@@ -8,24 +8,25 @@ _LONGEST_PREFETCH = gl.constexpr(1 << 20)
 
 
 @gluon.jit
-def await_predecessor() -> None:
-    """Nothing in global memory may be read or written before this."""
+def grid_dependency_wait() -> None:
+    """Wait for the preceding kernel to end. Nothing in global memory may be read or written before this."""
     gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r,~{memory}", [], gl.int32, False, 1)
 
 
 @gluon.jit
-def release_successor() -> None:
+def launch_dependents() -> None:
+    """Let the next kernel start, once every block has said so or ended."""
     gl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
-def prefetch_lines(start: gl.tensor, pitch: gl.tensor, lines: gl.tensor, size: gl.tensor) -> None:
-    """Ask the L2 for `size` bytes of up to 128 lines, `pitch` bytes apart, if they are 16-byte aligned.
+def prefetch_rows(start: gl.tensor, pitch: gl.tensor, rows: gl.tensor, size: gl.tensor) -> None:
+    """Ask the L2 for `size` bytes of up to 128 rows, `pitch` bytes apart, if they are 16-byte aligned.
 
-    Unlike a load, this is safe while the predecessor may still be writing: the L2 is coherent.
+    Unlike a load, this is safe while the preceding kernel may still be writing: the L2 is coherent.
     """
-    line = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-    address = start.to(gl.int64) + line.to(gl.int64) * pitch
+    row = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    address = start.to(gl.int64) + row.to(gl.int64) * pitch
     size = gl.minimum(size, _LONGEST_PREFETCH).to(gl.int32) & ~15
-    sizes = gl.where((line < lines) & (address & 15 == 0), size, 0)
+    sizes = gl.where((row < rows) & (address & 15 == 0), size, 0)
     gl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [address, sizes], gl.int32, False, 1)

@@ -1,14 +1,15 @@
-"""Prepared 4-bit weights. `expanders` reads them on the device.
+"""Prepared 4-bit weights. `kernels.dequant` reads them on the device.
 
-Hopper has no 4-bit matrix instruction, so kernels expand weights in registers. The data is strips of 64
-rows, cut into half steps of 64 along K, and each word holds the 8 weights that one thread feeds to wgmma:
+Hopper has no 4-bit matrix instruction, so kernels dequantize weights in registers. The data is strips of 64 rows, cut
+into halves of a packing unit of 128 along K. Each word holds the 8 weights of a block of 32 that one thread of a quad
+feeds to wgmma:
 
-    data    [strip][half step][row][quad][block]
+    data    [strip][half unit][row][thread][block]
 
-MXFP4's scales are each split into a base for the row, applied after the sum, and an offset for the
-block, which the expansion folds in exactly:
+MXFP4's scales are each split into a base for the row, applied in the epilogue, and an offset for the block, which
+dequantization folds in exactly:
 
-    scale   [step][row][block] offset bytes, then [row] float32 factors
+    scale   [unit][row][block] offset bytes, then [row] float32 factors
 """
 
 from collections import defaultdict
@@ -19,17 +20,17 @@ import torch
 
 from narrowgemm_formats import DoesNotFitError, Format, Layout, Tiling, ceil_div
 
-STRIP = 64
-STEP = 128
-HALF_STEP_BYTES = STRIP * STEP // 4
+STRIP_ROWS = 64
+PACKED_K = 128  # the packing unit
+_HALF_UNIT_BYTES = STRIP_ROWS * PACKED_K // 4
 
 _NAN = 255
 
-# A quad's weights are 4 in every 16 along K for an 8-bit wgmma, and 2 in every 8 for a 16-bit one.
-_FOR_8_BITS = Tiling(rows=(STRIP,), columns=(2, 2, 4, 2), order=(0, 3, 1, 2, 4))
-_FOR_16_BITS = Tiling(rows=(STRIP,), columns=(2, 4, 4), order=(0, 3, 1, 2))
+# A thread's weights are 4 in every 16 along K for an 8-bit wgmma, and 2 in every 8 for a 16-bit one.
+_FOR_8_BITS = Tiling(rows=(STRIP_ROWS,), columns=(2, 2, 4, 2), order=(0, 3, 1, 2, 4))
+_FOR_16_BITS = Tiling(rows=(STRIP_ROWS,), columns=(2, 4, 4), order=(0, 3, 1, 2))
 
-# Where each of a word's 32 bits goes, so that the expansion finds it with the fewest shifts and masks.
+# Where each of a word's 32 bits goes, so that dequantization finds it with the fewest shifts and masks.
 _UNMOVED = tuple(range(32))
 _SIGNS_IN_BYTE_ORDER = tuple(bit if bit % 4 < 3 else bit // 4 % 4 * 8 + 7 - bit // 16 * 4 for bit in range(32))
 _PAIRS_IN_HALVES = tuple(bit // 8 * 4 + bit % 4 + bit // 4 % 2 * 16 for bit in range(32))
@@ -67,7 +68,11 @@ class Int4Strips(Layout):
         return None if self.holds(format) and len(shape) > 1 and 0 not in shape else "it holds another kind of weight"
 
     def stored_shapes(self, format: Format, shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
-        return (*shape[:-2], ceil_div(shape[-2], STRIP), ceil_div(2 * shape[-1], STEP) * HALF_STEP_BYTES), None
+        return (
+            *shape[:-2],
+            ceil_div(shape[-2], STRIP_ROWS),
+            ceil_div(2 * shape[-1], PACKED_K) * _HALF_UNIT_BYTES,
+        ), None
 
     def pack(
         self, data: torch.Tensor, scale: torch.Tensor, format: Format, shape: Sequence[int]
@@ -86,7 +91,7 @@ class Int4Strips(Layout):
 
 @dataclass(frozen=True)
 class Mxfp4Strips(Int4Strips):
-    """For expansion through an e4m3 table, which holds an e2m1 value times 2^-5 to 2^6.
+    """For dequantization through an e4m3 table, which holds an e2m1 value times 2^-5 to 2^6.
 
     A stored offset is the scale code less the row's base, and the row's factor is 2^(base + `factor_bias`).
     """
@@ -104,15 +109,15 @@ class Mxfp4Strips(Int4Strips):
         return bases, (greatest - bases < 12) & (bases + self.factor_bias <= 127) & (greatest != _NAN)
 
     def stored_shapes(self, format: Format, shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
-        scale = (*shape[:-2], ceil_div(shape[-1], STEP) + 1, 4 * STRIP * ceil_div(shape[-2], STRIP))
+        scale = (*shape[:-2], ceil_div(shape[-1], PACKED_K) + 1, 4 * STRIP_ROWS * ceil_div(shape[-2], STRIP_ROWS))
         return super().stored_shapes(format, shape)[0], scale
 
     def pack(
         self, data: torch.Tensor, scale: torch.Tensor, format: Format, shape: Sequence[int]
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        pad, spare_rows = torch.nn.functional.pad, -shape[-2] % STRIP
+        pad, spare_rows = torch.nn.functional.pad, -shape[-2] % STRIP_ROWS
         magnitudes = pad(data & 0x77, (0, 16 * scale.shape[-1] - data.shape[-1])).reshape(*scale.shape, 16)
-        counts = (magnitudes.amax(-1) > 0) | (scale == _NAN)  # zeros expand to zeros under any finite offset
+        counts = (magnitudes.amax(-1) > 0) | (scale == _NAN)  # zeros stay zeros under any finite offset
         least, greatest = torch.where(counts, scale, _NAN).amin(-1).int(), torch.where(counts, scale, 0).amax(-1).int()
         bases, fits = self.bases(least, greatest, scale.amax(-1).int())
         if not fits.all():
@@ -139,7 +144,7 @@ def _transposed_bytes(words: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class WideMxfp4Strips(Mxfp4Strips):
-    """For expansion to bf16, where the offset is the exponent field of a multiplier of the value times 2^-126.
+    """For dequantization to bf16, where the offset is the exponent field of a multiplier of the value times 2^-126.
 
     Scales up to 2 fit that field as they are. A row with larger ones moves the excess into its factor.
     """

@@ -1,0 +1,87 @@
+"""The Hopper kernels by the formats that they multiply: one family for each way of reading a weight."""
+
+from dataclasses import dataclass
+
+from narrowgemm.backend import GemmProblem, Operand
+
+from . import weight_layouts as layouts
+from .addressing import rows_between_matrices
+from .configs import Config, Prefill
+from .traits import FP8, Traits, traits_of
+
+_EXACT_IN_FP8 = (*FP8, "int4")
+_EXACT_IN_BF16 = (*FP8, "int8", "int4", "e2m1", "bfloat16")
+
+
+def _takes_scales(operand: Operand) -> bool:
+    format = operand.format
+    if format is None:
+        return True
+    return format.block == (1, 32) if format.scale == "e8m0" else format.block[1] in (None, 128)
+
+
+@dataclass(frozen=True)
+class Family:
+    """Multiplies `weights` elements in `layout` by `activations` elements, in wgmma of `bits`-bit operands.
+
+    `features` are those of the formats that it implements, as `Problem.features` names them.
+    """
+
+    name: str
+    bits: int
+    activations: tuple[str, ...]
+    weights: tuple[str, ...]
+    layout: str = "plain"
+    features: frozenset[str] = frozenset()
+
+    @property
+    def rank(self) -> int:
+        return 110 if self.bits == 8 else 100
+
+    def traits(self, problem: GemmProblem) -> Traits:
+        element = problem.a.element
+        if self.bits == 16:
+            return traits_of(problem, "float16" if element == "float16" else "bfloat16")
+        return traits_of(problem, "int8" if problem.w.element == "int8" else "e5m2" if element == "e5m2" else "e4m3fn")
+
+    def rejects(self, problem: GemmProblem) -> str | None:
+        w = problem.w
+        if problem.a.element not in self.activations or w.element not in self.weights:
+            return f"it multiplies {' or '.join(self.activations)} activations by {' or '.join(self.weights)} weights"
+        if reason := self._rejects_scales(problem):
+            return reason
+        if rows_between_matrices(w.data) is None or (w.element == "e2m1" and not (w.scale and w.scale.aligned)):
+            return "TMA needs a weight whose rows are contiguous and start on 16-byte boundaries"
+        return None
+
+    def _rejects_scales(self, problem: GemmProblem) -> str | None:
+        if not (_takes_scales(problem.a) and _takes_scales(problem.w)):
+            return "it takes float scales for whole rows or for groups of 128, and MX scales for blocks of 32"
+        traits = self.traits(problem)
+        mx_activations = problem.a.format is not None and problem.a.format.scale == "e8m0"
+        if (mx_activations or traits.rows.place == "folded") and traits.b_type != "bfloat16":
+            return "only bf16 holds these MX scales exactly"
+        if traits.b_type == "int8" and traits.accumulation != "direct":
+            return "its integer accumulator takes no group scales"
+        if not problem.out.dtype.is_floating_point and traits.b_type != "int8":
+            return "it has no integer accumulator"
+        return None
+
+    def accumulator(self, problem: GemmProblem, config: Config) -> str:
+        """The key of its error constant in `narrowgemm_reference.ACCUMULATORS`."""
+        traits = self.traits(problem)
+        if traits.b_type not in FP8:
+            return "int32" if traits.b_type == "int8" else "hopper_float32"
+        return "hopper_fp8_fast" if isinstance(config, Prefill) and config.tile.loop == "direct" else "hopper_fp8"
+
+
+FAMILIES = (
+    Family("fp8_fp8", 8, _EXACT_IN_FP8, FP8),
+    Family("int8_int8", 8, ("int8", "int4"), ("int8",)),
+    Family("fp8_mxfp4", 8, _EXACT_IN_FP8, ("e2m1",), layouts.MXFP4_FOR_FP8.name),
+    Family("fp8_int4", 8, _EXACT_IN_FP8, ("int4",), layouts.INT4_FOR_FP8.name),
+    Family("bf16_mxfp4", 16, _EXACT_IN_BF16, ("e2m1",), layouts.MXFP4_FOR_BF16.name),
+    Family("fp16_mxfp4", 16, ("float16",), ("e2m1",), layouts.MXFP4_FOR_FP16.name),
+    Family("a16_int4", 16, (*_EXACT_IN_BF16, "float16"), ("int4",), layouts.INT4_FOR_16_BITS.name),
+    Family("a16_w8", 16, (*_EXACT_IN_BF16, "float16"), (*FP8, "int8")),
+)

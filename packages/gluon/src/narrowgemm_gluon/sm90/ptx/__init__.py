@@ -1,0 +1,1 @@
+"""Hopper primitives, in inline PTX where Gluon has no way to say them."""

@@ -1,0 +1,143 @@
+"""The prefill kernel's pipeline: stages in shared memory, which a producer fills and two consumers empty.
+
+What wgmma reads lies in atoms of 8 rows by 128 swizzled bytes. The last atom holds the barriers: for each stage, one
+that says it is full and one that says it is empty.
+
+Gluon tells no addresses, but it puts a kernel's largest buffer first. `initialize` traps if that is not so.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from .compat import barrier, reinterpret
+
+ATOM_ROWS = gl.constexpr(8)
+_ATOM_BYTES = gl.constexpr(1024)
+_EMPTY = gl.constexpr(128)  # bytes from a stage's full barrier to its empty one
+_MARKER = gl.constexpr(0x5A)  # written through Gluon and read back by address
+
+# The producer's one arrival and its bytes fill a stage, and the eight consumer warps empty it.
+_CHECK_AND_INITIALIZE = gl.constexpr("""{
+    .reg .b32 found, thread, at; .reg .pred astray, owns;
+    ld.shared.u8 found, [$1 + 512];
+    setp.ne.b32 astray, found, $2;
+    @astray trap;
+    mov.u32 thread, %tid.x;
+    setp.lt.u32 owns, thread, $3;
+    mad.lo.u32 at, thread, 8, $1;
+    @owns mbarrier.init.shared::cta.b64 [at], 1;
+    add.u32 at, at, $4;
+    @owns mbarrier.init.shared::cta.b64 [at], 8;
+} // $0""")
+_EXPECT = gl.constexpr("""{
+    .reg .pred leads;
+    elect.sync _|leads, -1;
+    @leads mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;
+} // $0""")
+_ARRIVE = gl.constexpr("""{
+    .reg .pred leads;
+    elect.sync _|leads, -1;
+    @leads mbarrier.arrive.shared::cta.b64 _, [$1];
+} // $0""")
+_WAIT = gl.constexpr("""{
+    .reg .pred done;
+    setp.eq.b32 done, $3, 0;
+    @done bra.uni past;
+    again: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;
+    @!done bra.uni again;
+    past:
+} // $0""")
+
+
+class Pipeline(NamedTuple):
+    atoms: gl.shared_memory_descriptor
+    stages: gl.tensor
+
+
+class PipelineState(NamedTuple):
+    """A stage, and the parity of its barrier's phase. The producer starts at phase 1, and consumers at 0."""
+
+    stage: gl.tensor
+    phase: gl.tensor
+
+
+@gluon.jit
+def _base() -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1)
+
+
+@gluon.jit
+def _full_barrier(pipeline: Pipeline, stage: gl.tensor) -> gl.tensor:
+    return _base() + (pipeline.atoms.shape[0] - 1) * _ATOM_BYTES + 8 * stage
+
+
+@gluon.jit
+def allocate(STAGES: gl.constexpr, ROWS: gl.constexpr, like: tma.tensor_descriptor) -> Pipeline:
+    """Each stage has ROWS rows of 128 bytes, swizzled as that descriptor's are."""
+    atoms = gl.allocate_shared_memory(gl.uint8, [STAGES * ROWS // ATOM_ROWS + 1, ATOM_ROWS, 128], like.layout)
+    return Pipeline(atoms, STAGES)
+
+
+@gluon.jit
+def initialize(pipeline: Pipeline) -> None:
+    marker = gl.full([ATOM_ROWS, 128], _MARKER, gl.uint8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+    pipeline.atoms.index(pipeline.atoms.shape[0] - 1).store(marker)
+    barrier()
+    arguments = [_full_barrier(pipeline, 0), _MARKER, pipeline.stages, _EMPTY]
+    gl.inline_asm_elementwise(_CHECK_AND_INITIALIZE, "=r,r,r,r,r,~{memory}", arguments, gl.int32, False, 1)
+    hopper.fence_async_shared()
+
+
+@gluon.jit
+def atom_of(pipeline: Pipeline, stage: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
+    return stage * ((pipeline.atoms.shape[0] - 1) // pipeline.stages) + ROW // ATOM_ROWS
+
+
+@gluon.jit
+def address_of(pipeline: Pipeline, stage: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
+    """In units of 16 bytes, as wgmma's descriptors count."""
+    return ((_base() >> 4) & 0x3FFF) + atom_of(pipeline, stage, ROW) * (_ATOM_BYTES // 16)
+
+
+@gluon.jit
+def advance(pipeline: Pipeline, state: PipelineState, COUNT: gl.constexpr) -> PipelineState:
+    """COUNT stages on, which must be no more than there are."""
+    if COUNT > 0:
+        wraps = state.stage >= pipeline.stages - COUNT
+        stage = gl.where(wraps, state.stage + (COUNT - pipeline.stages), state.stage + COUNT)
+        state = PipelineState(stage, state.phase ^ wraps.to(gl.int32))
+    return state
+
+
+@gluon.jit
+def _wait(address: gl.tensor, phase: gl.tensor, wanted: gl.tensor) -> None:
+    arguments = [address, phase, gl.to_tensor(wanted).to(gl.int32)]
+    gl.inline_asm_elementwise(_WAIT, "=r,r,r,r,~{memory}", arguments, gl.int32, False, 1)
+
+
+@gluon.jit
+def producer_acquire(pipeline: Pipeline, state: PipelineState, size: gl.tensor) -> gl.shared_memory_descriptor:
+    """Wait for a stage to be empty. The result is the barrier for the loads that fill it, with `size` bytes."""
+    _wait(_full_barrier(pipeline, state.stage) + _EMPTY, state.phase, True)
+    arguments = [_full_barrier(pipeline, state.stage), size]
+    gl.inline_asm_elementwise(_EXPECT, "=r,r,r,~{memory}", arguments, gl.int32, False, 1)
+    WORDS: gl.constexpr = pipeline.atoms.shape[0] * _ATOM_BYTES // 8
+    barriers = reinterpret(pipeline.atoms, gl.int64, [WORDS, 1], mbarrier.MBarrierLayout())
+    return barriers.index(WORDS - _ATOM_BYTES // 8 + state.stage)
+
+
+@gluon.jit
+def consumer_wait(pipeline: Pipeline, state: PipelineState, wanted: gl.tensor) -> None:
+    """Wait for a stage to be full, if it is `wanted`."""
+    _wait(_full_barrier(pipeline, state.stage), state.phase, wanted)
+
+
+@gluon.jit
+def consumer_release(pipeline: Pipeline, state: PipelineState, AHEAD: gl.constexpr) -> None:
+    """The stage AHEAD after `state`. Each warp arrives by itself, where Gluon would first join the four."""
+    empty = _full_barrier(pipeline, advance(pipeline, state, AHEAD).stage) + _EMPTY
+    gl.inline_asm_elementwise(_ARRIVE, "=r,r,~{memory}", [empty], gl.int32, False, 1)
