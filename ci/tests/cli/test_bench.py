@@ -40,10 +40,10 @@ def test_a_quantizer_is_timed_beside_a_copy(card, command):
 
 @pytest.mark.parametrize("right", [True, False])
 def test_an_installed_peer_is_timed_only_if_it_computes_the_product(card, command, monkeypatch, right):
-    multiply = aiter.gemm_a8w8 if right else lambda *operands: -aiter.gemm_a8w8(*operands)
+    multiply = aiter.gemm_a8w8 if right else lambda *operands, dtype: -aiter.gemm_a8w8(*operands)
     monkeypatch.setitem(sys.modules, "aiter", SimpleNamespace(gemm_a8w8=multiply, __spec__=ModuleSpec("aiter", None)))
     status, out, errors = command("bench -a int8_row -w int8_row -m 4 -n 32 -k 64")
-    assert (status, "AITER" in out, "AITER refuses it: it did not compute" in errors) == (0, right, not right)
+    assert (status, "AITER" in out, "AITER refuses it: 4 of 4 rows are off" in errors) == (0, right, not right)
 
 
 def test_a_wrong_result_gets_no_time(card, command):

@@ -148,6 +148,22 @@ def test_two_tuners_keep_each_others_rows_and_the_users_columns(card, command, t
     assert {row.m: row.notes["remark"] for row in read_table(table)[0]} == {4: "mine", 5: "mine", 8: ""}
 
 
+@pytest.mark.parametrize(("separator", "ending"), [(",", "\n"), (";", "\r\n")])
+def test_saving_keeps_all_that_a_user_wrote(card, command, table, separator, ending):
+    command(f"{TUNE} -m 4 5")
+    header, four, five = table.read_text().splitlines()
+
+    def content(*rows):
+        lines = ["Our H100s", f"{header},Remark,", '# mind the "fan', *rows]
+        return ending.join(lines).replace(",", separator).encode("cp1252")
+
+    table.write_bytes(content(f"{four},größe,x", f"#{five}", "", "# the end"))
+    card.costs["slow"] = 1.0
+    assert command(f"{TUNE} -m 4 5 --again")[0] == 0
+    comment, four, five = f"#{five}", *(row.replace("fast,8.00", "slow,1.00") for row in (four, five))
+    assert table.read_bytes() == content(f"{four},größe,x", comment, "", "# the end", f"{five},,", "")
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

@@ -3,10 +3,12 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 Value = TypeVar("Value")
 
@@ -15,6 +17,7 @@ _LARGEST_BYTES = 50_000_000
 _LARGEST_NUMBER = 2**31 - 1
 _MOST_NAMED = 10
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
+_NUMBERED = re.compile(r"#\s?\d+\b")
 _USUAL_GROUPING = {",": ",", ";": "."}  # spreadsheets separate by semicolons where the comma is the decimal mark
 
 
@@ -55,60 +58,139 @@ def _whole_readings(text: str) -> dict[str, int]:
     return readings
 
 
-def _records(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader, number = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), 1
-    for cells in reader:
-        yield number, [cell.strip() for cell in cells]
-        number = reader.line_num + 1
+class _Record(NamedTuple):
+    """It fills the lines from `number` to `last`, which count from 1."""
+
+    number: int
+    last: int
+    cells: list[str]
+
+
+def _records(lines: list[str], separator: str) -> Iterator[_Record]:
+    """A line that starts with # is read alone, so that a quotation mark in a comment cannot take in the next rows."""
+    read = 0
+    while read < len(lines):
+        end = read + 1 if lines[read].lstrip().startswith("#") else len(lines)
+        reader = csv.reader(map(lines.__getitem__, range(read, end)), delimiter=separator, skipinitialspace=True)
+        cells = [cell.strip() for cell in next(reader)]
+        yield _Record(read + 1, read + reader.line_num, cells)
+        read += reader.line_num
 
 
 def _names(cells: list[str]) -> list[str]:
     return [re.sub(r"[\s-]+", "_", cell.lower().lstrip("#\ufeff ")) for cell in cells]
 
 
-def _below_header(text: str, required: Collection[str]) -> tuple[str, list[str], list[tuple[int, list[str]]]]:
-    """The separator, the columns and the records under the first line that names all of `required`."""
-    for separator in _SEPARATORS:
-        records = _records(text, separator)
-        for number, cells in records:
-            names = _names(cells)
-            if set(required) <= set(names):
-                if twice := [name for name in names if name and names.count(name) > 1]:
-                    raise ValueError(f"line {number} names the column {twice[0]} twice")
-                return separator, names, list(records)
-    raise ValueError(f"no line names the columns {', '.join(required)}; add such a line, and save it as CSV in UTF-8")
+class _File:
+    """The records under the first line that names all of `required`. The columns in `numeric` hold no labels."""
+
+    def __init__(self, path: Path, required: Collection[str], numeric: Collection[str] = ()) -> None:
+        self.lines = list(io.StringIO(path.read_bytes().decode("utf-8", "surrogateescape"), newline=""))
+        self._numeric = {*required, *numeric}
+        unmarked = [line.removeprefix("\ufeff") for line in self.lines]
+        for self.separator in _SEPARATORS:
+            records = _records(unmarked, self.separator)
+            for record in records:
+                self.names = _names(record.cells)
+                if set(required) <= set(self.names):
+                    if twice := [name for name, count in Counter(self.names).items() if name and count > 1]:
+                        raise ValueError(f"line {record.number} names the column {twice[0]} twice")
+                    self._records = list(records)
+                    return
+        columns = ", ".join(required)
+        raise ValueError(f"no line names the columns {columns}; add such a line, and save it as CSV in UTF-8")
+
+    def padded(self, record: _Record) -> list[str]:
+        return record.cells + [""] * (len(self.names) - len(record.cells))
+
+    def line(self, record: _Record) -> Line:
+        cells = {name: cell for name, cell in zip(self.names, self.padded(record), strict=False) if name}
+        return Line(record.number, cells, self.separator)
+
+    def _is_comment(self, cells: list[str]) -> bool:
+        """In a column of labels, "#2" is a label."""
+        labelled = self.names[0] not in self._numeric and _NUMBERED.match(cells[0]) and any(cells[1:])
+        return cells[0].startswith("#") and not labelled
+
+    def rows(self) -> Iterator[_Record]:
+        """A row that is labelled as a total is one only if it lacks a number, or adds up the rows above it."""
+        columns = [name for name in self.names if name in self._numeric]
+        total, subtotal = Counter[str](), Counter[str]()
+        for record in self._records:
+            if not any(record.cells) or self._is_comment(record.cells) or _names(record.cells) == self.names:
+                continue
+            line, numbers = self.line(record), Counter[str]()
+            for name in columns:
+                with suppress(ValueError):
+                    numbers[name] = line.whole(name)
+            lacking = any(not line.text(name) or _TOTAL.fullmatch(line.text(name)) for name in columns if total[name])
+            if any(map(_TOTAL.fullmatch, record.cells)) and total and (lacking or numbers in (total, subtotal)):
+                subtotal.clear()
+            else:
+                total.update(numbers)
+                subtotal.update(numbers)
+                yield record
+
+    def check_cells(self, cells: list[str]) -> None:
+        width, separator = max(index for index, name in enumerate(self.names, start=1) if name), self.separator
+        if any(cells[len(self.names) :]):
+            raise ValueError(
+                f"it has {len(cells)} cells under {width} columns; quote any cell that holds {separator!r}"
+            )
+        if any(separator in cell and {*cell} & {*"\r\n"} and cell.count(separator) >= width - 1 for cell in cells):
+            raise ValueError("a quotation mark opens here and takes in the next lines; close or remove it")
 
 
-def _check_cells(cells: list[str], names: list[str], separator: str) -> None:
-    width = max(index for index, name in enumerate(names, start=1) if name)
-    if any(cells[len(names) :]):
-        raise ValueError(f"it has {len(cells)} cells under {width} columns; quote any cell that holds {separator!r}")
-    if any(separator in cell and "\n" in cell and cell.count(separator) >= width - 1 for cell in cells):
-        raise ValueError("a quotation mark opens here and takes in the next lines; close or remove it")
-
-
-def read_sheet(path: Path, required: Collection[str], parse: Callable[[Line], Value]) -> tuple[list[Value], list[str]]:
+def read_sheet(
+    path: Path, required: Collection[str], parse: Callable[[Line], Value], numeric: Collection[str] = ()
+) -> tuple[list[Value], list[str]]:
     """What `parse` makes of each row, and a complaint for each row that it refuses.
 
-    Titles, empty rows, rows that start with #, rows of totals and repeats of the header are passed over.
+    Titles, empty rows, comments, rows of totals and repeats of the header are passed over. `numeric` names the columns
+    of numbers that are not `required`.
     """
     try:
         if path.stat().st_size > _LARGEST_BYTES:
             raise ValueError(f"it is over {_LARGEST_BYTES // 10**6} MB, too large for a table")
-        separator, names, records = _below_header(path.read_text("utf-8-sig", errors="replace"), required)
+        file = _File(path, required, numeric)
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error}") from None
     values, complaints = [], []
-    for number, cells in records:
-        if not any(cells) or cells[0].startswith("#") or _names(cells) == names or any(map(_TOTAL.fullmatch, cells)):
-            continue
+    for record in file.rows():
         try:
-            _check_cells(cells, names, separator)
-            padded = zip(names, [*cells, *[""] * len(names)], strict=False)
-            values.append(parse(Line(number, {name: cell for name, cell in padded if name}, separator)))
+            file.check_cells(record.cells)
+            values.append(parse(file.line(record)))
         except ValueError as error:
-            complaints.append(f"{path}, line {number}: {error}")
+            complaints.append(f"{path}, line {record.number}: {error}")
     return values, complaints
+
+
+def edited(
+    path: Path,
+    required: Collection[str],
+    changed: Mapping[int, Mapping[str, object]],
+    added: Iterable[Mapping[str, object]],
+) -> bytes:
+    """The file with new cells in the `changed` rows, which count from 0, and the `added` rows at its end.
+
+    Every other line keeps its bytes. A cell of a column that the file lacks is left out.
+    """
+    file = _File(path, required)
+    lines, ending = file.lines, file.lines[0].removeprefix(file.lines[0].rstrip("\r\n")) or "\n"
+
+    def written(new: Mapping[str, object], old: list[str]) -> str:
+        cells = [new.get(name, cell) for name, cell in zip(file.names, old, strict=False)]
+        csv.writer(text := io.StringIO(), delimiter=file.separator, lineterminator="\r\n").writerow(cells)
+        return text.getvalue().removesuffix("\r\n") + ending
+
+    if not lines[-1].endswith(("\r", "\n")):
+        lines[-1] += ending
+    for index, record in enumerate(file.rows()):
+        if index in changed:
+            spare = [""] * (record.last - record.number)
+            lines[record.number - 1 : record.last] = [written(changed[index], file.padded(record)), *spare]
+    lines += [written(row, [""] * len(file.names)) for row in added]
+    return "".join(lines).encode("utf-8", "surrogateescape")
 
 
 def listed(complaints: list[str]) -> str:

@@ -15,6 +15,7 @@ from .._csv import Line, listed, read_sheet
 from .._dispatch.tables import OPTIONS
 
 FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_SIZES = ("m", "n", "k", "b", "batch")
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 # AITER names a table's formats in its column q_dtype_w, or else only in the name of its file.
@@ -116,7 +117,7 @@ def gather(paths: Sequence[Path], given: Overrides) -> list[Case]:
     needed = [name for name in ("m", "k") if not given.sizes.get(name)] or ["n"]
     cases, complaints = [], []
     for path in paths:
-        rows, refused = read_sheet(path, needed, partial(_cases_of, path, given))
+        rows, refused = read_sheet(path, needed, partial(_cases_of, path, given), _SIZES)
         cases += [case for row in rows for case in row]
         complaints += refused if rows or refused else [f"{path}: it has no rows under its header"]
     if complaints:

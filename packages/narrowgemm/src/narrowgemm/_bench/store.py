@@ -1,6 +1,5 @@
 """Adding rows to a tuned table, so that neither an interrupt nor another tuner loses any."""
 
-import csv
 import os
 import shutil
 import time
@@ -8,12 +7,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from .._csv import listed
+from .._csv import edited, listed
 from .._dispatch.tables import COLUMNS, VERSION, Key, Row, read_table
 from .._ops.library import forget_calls
 
 _SECONDS_BETWEEN_SAVES = 3
 _TILE_ROWS = 16
+_REQUIRED = ("version", "kernel", "config")
 
 
 def least_m(m: int) -> int:
@@ -26,23 +26,31 @@ def forget_choices() -> None:
     forget_calls()
 
 
+def _by_place(rows: list[Row]) -> dict[tuple[Key, int], Row]:
+    return {(row.key, row.m): row for row in rows}
+
+
+def _cells(row: Row) -> dict[str, object]:
+    return dict(zip(COLUMNS, [VERSION, *row.key, row.least_m, row.m, row.config], strict=True)) | dict(row.notes)
+
+
 class Store:
-    """Beside the table, a file ending in .faulted lists the configs that cost a run its card."""
+    """Beside the table, a file ending in .faulted lists the configs that cost a run its GPU."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         self._faulted = self._beside("faulted")
-        self.rows, self._new, self._saved_at = self._read(), dict[tuple[Key, int], Row](), time.monotonic()
+        self.rows, self._new, self._saved_at = _by_place(self._read()), dict[tuple[Key, int], Row](), time.monotonic()
         self._faults = self._faulted.read_text().splitlines() if self._faulted.exists() else []
 
     def _beside(self, ending: str) -> Path:
         return self.path.with_name(f"{self.path.name}.{ending}")
 
-    def _read(self) -> dict[tuple[Key, int], Row]:
+    def _read(self) -> list[Row]:
         rows, complaints = read_table(self.path) if self.path.exists() else ([], [])
         if complaints:
             raise ValueError(f"the table is left as it is; mend or delete these rows:\n{listed(complaints)}")
-        return {(row.key, row.m): row for row in rows}
+        return rows
 
     def check_writable(self) -> None:
         if self.path.exists() and not self.path.is_file():
@@ -56,21 +64,27 @@ class Store:
             self.save()
 
     def save(self) -> None:
+        """A row that is tuned again is changed where it stands, and new rows go last. All else is kept."""
         if not self._new:
             return
         with FileLock(self._beside("lock")):
-            self.rows = self._read() | self._new
-            notes = list(dict.fromkeys(column for row in self.rows.values() for column in row.notes))
-            with self._beside("new").open("w", encoding="utf-8", newline="") as file:
-                writer = csv.writer(file, lineterminator="\n")
-                writer.writerow([*COLUMNS, *notes])
-                for _, row in sorted(self.rows.items()):
-                    writer.writerow([VERSION, *row.key, row.least_m, row.m, row.config, *map(row.notes.get, notes)])
+            rows, draft = self._read(), self._beside("new")
+            self.rows = _by_place(rows)
+            changed = {
+                i: _cells(self._new[row.key, row.m]) for i, row in enumerate(rows) if (row.key, row.m) in self._new
+            }
+            added = [_cells(row) for place, row in self._new.items() if place not in self.rows]
+            if not (exists := self.path.exists() and self.path.stat().st_size):
+                draft.write_text(",".join(added[0]) + "\n")
+            content = edited(self.path if exists else draft, _REQUIRED, changed, added)
+            with draft.open("wb") as file:
+                file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
             if self.path.exists():
-                shutil.copymode(self.path, file.name)
-            os.replace(file.name, self.path)
+                shutil.copymode(self.path, draft)
+            draft.replace(self.path)
+        self.rows |= self._new
         self._new, self._saved_at = {}, time.monotonic()
 
     def faulted(self, key: Key, m: int) -> list[str]:
