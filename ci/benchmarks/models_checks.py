@@ -52,7 +52,8 @@ def checking(model, check=check_on_cpu):
 
 
 def relative_error(actual, expected):
-    return float((actual.cpu().double() - expected.cpu().double()).norm() / expected.double().norm())
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    return float((actual - expected).norm() / expected.norm())
 
 
 def stored_bytes(model):

@@ -175,8 +175,6 @@ def test_torchs_fused_encoder_calls_quantized_layers():
     model, x = ng.quantize_model(nn.TransformerEncoder(block, 1), {"*linear?": PAIR}), torch.randn(2, 5, 32)
     with torch.no_grad():
         torch.testing.assert_close(model.eval()(x), model.train()(x))
-    with pytest.raises(TypeError, match="dequantize"):
-        nn.functional.linear(x, model.layers[0].linear1.weight)
 
 
 @pytest.mark.parametrize("cast", [nn.Module.half, nn.Module.bfloat16, lambda model: model.type(torch.float16)])

@@ -24,6 +24,9 @@ SCHEMES = [
     Scheme("fp8_group128", "fp8_block128"),
     Scheme("mxfp4", "mxfp4", activation_rounding="floor"),
     Scheme(None, "int4_group128"),
+    Scheme(None, "int4:float32:1x32:zero_point"),
+    Scheme("nvfp4", "nvfp4", input_scale=0.004),
+    Scheme("fp8_row", "mxfp4", smoothing=0.5, hadamard=32),
 ]
 
 
@@ -55,9 +58,11 @@ def test_a_bad_split_is_refused(format, arguments, cause):
 
 
 def whole_layer(scheme, k=256):
-    return ng.quantize_model(torch.nn.Sequential(torch.nn.Linear(k, 256)), {"0": scheme})[0]
+    calibrate = (lambda model: model(torch.randn(4, k))) if scheme.smoothing else None
+    return ng.quantize_model(torch.nn.Sequential(torch.nn.Linear(k, 256)), {"0": scheme}, calibrate=calibrate)[0]
 
 
+@torch.no_grad()
 def check_against_the_whole(scheme, rank):
     layer, x = whole_layer(scheme), torch.randn(2, 5, 256) * torch.linspace(0.1, 3, 256)
     if scheme.activations != "fp8_tensor":
@@ -67,11 +72,35 @@ def check_against_the_whole(scheme, rank):
         torch.testing.assert_close(ColumnParallelLinear(layer)(x), layer(x).chunk(2, -1)[rank], **exactly)
         torch.testing.assert_close(ColumnParallelLinear(layer, gather_output=True)(x), layer(x), **exactly)
         y = copy.deepcopy(RowParallelLinear(layer, distributed.group.WORLD))(x.chunk(2, -1)[rank])
-        options = {"scale": layer.input_scale, "rounding": scheme.activation_rounding}
-        a = ng.quantize(x, scheme.activations, **options) if scheme.activations else x
+        static = {"global_scale" if scheme.activations == "nvfp4" else "scale": layer.input_scale}
+        options = {"rounding": scheme.activation_rounding, "multiplier": layer.input_multiplier, **static}
+        a = ng.quantize(x, scheme.activations, hadamard=layer.hadamard, **options) if scheme.activations else x
         expected = expect_gemm(a, layer.weight, accumulator="float32", out_dtype=x.dtype, bias=layer.bias)
         assert y.dtype == x.dtype
         expected.check(y.float().numpy())
+
+
+def check_gradients():
+    first, second = whole_layer(SCHEMES[0]), whole_layer(SCHEMES[-1])
+    x, grad = torch.randn(5, 256, requires_grad=True), torch.randn(5, 256)
+    (expected,) = torch.autograd.grad(second(first(x)), x, grad)
+    row, gathering = RowParallelLinear(second), ColumnParallelLinear(second, gather_output=True)
+    for y in (row(ColumnParallelLinear(first)(x)), gathering(first(x))):
+        torch.testing.assert_close(torch.autograd.grad(y, x, grad)[0], expected)
+
+
+def check_experts(rank):
+    """The ranks' results add up to the whole layer's. Groups of 32 are the same groups in a shard."""
+    gate_up, down = (ng.quantize(torch.randn(4, n, k) / 8, "mxfp4") for n, k in ((256, 64), (64, 128)))
+    biases = {"gate_up_bias": torch.randn(4, 256), "down_bias": torch.randn(4, 64)}
+    x, ids, weights = torch.randn(9, 64), torch.randint(4, (9, 2)), torch.rand(9, 2)
+    expert_map = torch.tensor([[0, 1, -1, -1], [-1, -1, 0, 1]])[rank]
+    for gate in (ng.Gate("silu"), ng.Gate("silu", alpha=1.702, beta=1, limit=7, interleaved=True)):
+        layer = ng.nn.Experts(gate_up, down, gate=gate, activations="mxfp8", **biases)
+        for along, options in (("I", {}), ("E", {"expert_map": expert_map})):
+            y = ng.moe(x, ng.shard(layer.prepared, along, rank, 2), ids, weights, **options)
+            distributed.all_reduce(y)
+            torch.testing.assert_close(y, layer(x, ids, weights))
 
 
 def worker(rank, rendezvous):
@@ -80,6 +109,8 @@ def worker(rank, rendezvous):
     torch.manual_seed(0)
     for scheme in SCHEMES:
         check_against_the_whole(scheme, rank)
+    check_gradients()
+    check_experts(rank)
     with pytest.raises(ValueError, match="split a scale group of the activations"):
         RowParallelLinear(whole_layer(Scheme("fp8_group128", "fp8_row"), k=128))
     distributed.destroy_process_group()

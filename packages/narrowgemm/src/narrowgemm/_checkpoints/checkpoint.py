@@ -8,7 +8,7 @@ from typing import Any
 
 from ..nn import Scheme
 from ..nn._plan import refuse
-from ..nn._scheme import SCHEME_KEY
+from ..nn._stored import SCHEME_KEY
 from . import documents
 from .block_fp8 import BlockFp8
 from .compressed_tensors import CompressedTensors

@@ -14,7 +14,8 @@ from .._ops.quantize import quantize
 from .._tensor.qtensor import QTensor
 from ..nn import Scheme
 from ..nn._plan import Plan, match_plan, read_plan, refuse, shape_fault
-from ..nn._scheme import CALIBRATED, SCHEME_KEY, stored_scheme
+from ..nn._scheme import CALIBRATED
+from ..nn._stored import SCHEME_KEY, stored_scheme
 from .checkpoint import quantization_config, quantized_layers
 from .gpt_oss import expert_parts
 from .native import Value, replacing, save, stored_tensors

@@ -12,9 +12,10 @@ from .._tensor.dtypes import FLOATS
 from .._tensor.qtensor import QTensor
 from ..nn import Linear, Scheme
 from ..nn._linear import layer_options
-from ..nn._model import Model, check_model, replacement_fault
+from ..nn._model import Model
 from ..nn._plan import refuse
-from ..nn._scheme import SCHEME_KEY, read_scheme
+from ..nn._replace import check_model, replacement_fault
+from ..nn._stored import SCHEME_KEY, read_scheme
 from .checkpoint import Checkpoint, read_checkpoint
 from .fused_experts import experts_apart
 from .native import StrPath
@@ -50,12 +51,12 @@ def _new_layer(name: str, checkpoint: Checkpoint, modules: Mapping[str, torch.nn
         raise ValueError(f"its weight is {list(weight.shape)} in the checkpoint, {list(old.weight.shape)} in the model")
     if (bias is None) != (old.bias is None):
         raise ValueError(f"only the {'model' if bias is None else 'checkpoint'} gives it a bias")
-    scheme = scheme or (old._scheme if isinstance(old, Linear) else Scheme(None, weight.format))
+    scheme = scheme or (old.scheme if isinstance(old, Linear) else Scheme(None, weight.format))
     if input_scale is None and scheme.input_scale is not None:
         raise ValueError("its input_scale is missing")
     if input_scale is not None and scheme.input_scale is None:
         raise ValueError("it has an input_scale, but the checkpoint declares no static format for its activations")
-    device, dtype = _device_for(old.weight), old._dtype if isinstance(old, Linear) else old.weight.dtype
+    device, dtype = _device_for(old.weight), old.weight.dtype
     layer = Linear(weight.to(device), None if bias is None else bias.to(device), **layer_options(scheme, input_scale))
     return layer.to(dtype).train(old.training)
 

@@ -56,18 +56,26 @@ def _unmatched(pattern: str, layers: Collection[str], others: Mapping[str, str])
 
 
 def match_plan(
-    schemes: Mapping[str, Scheme | None], layers: Collection[str], others: Mapping[str, str]
+    schemes: Mapping[str, Scheme | None],
+    layers: Collection[str],
+    others: Mapping[str, str],
+    routers: Collection[str] = (),
+    stacks: Collection[str] = (),
 ) -> tuple[dict[str, Scheme | None], list[str], list[str]]:
     """Each layer's scheme, a message for each pattern that matches nothing, and one for each that is overruled.
 
-    `others` describes the names that are not linear layers, for those messages.
+    `others` describes the names that are not linear layers, for those messages. One of the `routers` is quantized only
+    by a pattern that ends with its own name. The `stacks` of experts also match "*.experts.*", as separate experts do.
     """
     chosen: dict[str, Scheme | None] = {}
     unmatched, overruled = [], []
     for pattern, scheme in schemes.items():
-        matched = [name for name in layers if fnmatchcase(name, pattern)]
+        matched = [n for n in layers if fnmatchcase(n, pattern) or (n in stacks and fnmatchcase(f"{n}.", pattern))]
+        if scheme is not None:
+            matched = [name for name in matched if name not in routers or pattern.endswith(name.rpartition(".")[2])]
         if not matched:
-            unmatched.append(_unmatched(pattern, layers, others))
+            if scheme is not None or not any(fnmatchcase(name, pattern) for name in routers):
+                unmatched.append(_unmatched(pattern, [name for name in layers if name not in routers], others))
         elif pattern != "*" and all(chosen.get(name, scheme) != scheme for name in matched):
             overruled.append(f"pattern {pattern!r} has no effect, since the first match wins; move it earlier")
         chosen = dict.fromkeys(matched, scheme) | chosen
@@ -82,6 +90,8 @@ def shape_fault(scheme: Scheme, shape: Sequence[int], dtype: torch.dtype | str) 
     for format in formats:
         if shape[-1] % format.per_byte:
             return f"its K is {shape[-1]}, and {format} needs an even K"
+    if scheme.hadamard is not None and shape[-1] % scheme.hadamard:
+        return f"its K is {shape[-1]}, which hadamard={scheme.hadamard} does not divide"
     if [format.element for format in formats] == ["int8", "int8"] and shape[-1] >= INT8_K_LIMIT:
         return f"its K is {shape[-1]}, and int8 pairs need K below {INT8_K_LIMIT}"
     return None

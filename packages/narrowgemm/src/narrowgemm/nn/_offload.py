@@ -1,0 +1,43 @@
+"""accelerate's offloading, which reloads each parameter from a state dict that it keeps in memory or on disk."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from .._tensor.qtensor import QTensor
+from ._parameter import QuantizedWeight, Storage
+
+
+def offloading_hook(hook: Any) -> Any:
+    """The one among a module's accelerate hooks that offloads it, if any."""
+    return next((one for one in getattr(hook, "hooks", [hook]) if getattr(one, "offload", False) is True), None)
+
+
+class OffloadedWeights(Mapping[str, torch.Tensor]):
+    """One module's offloaded state dict, in which each quantized weight is whole again."""
+
+    def __init__(self, entries: Mapping[str, torch.Tensor], blanks: Mapping[str, Storage]) -> None:
+        self.entries, self.blanks = entries, blanks
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        blank = self.blanks.get(name)
+        if blank is None or isinstance(self.entries, OffloadedWeights):
+            return self.entries[name]
+        if isinstance(self.entries, dict) and f"{name}_data" not in self.entries:  # the parameters themselves
+            return self.entries[name]
+        parts = {part: self.entries[f"{name}_{part}"] for part in blank.qtensor.parts}
+        q = QTensor.from_parts(format=blank.qtensor.format, hadamard=blank.qtensor.hadamard, **parts)  # type: ignore[arg-type]
+        return QuantizedWeight.around(Storage.of(blank.recipe.prepared(q, blank.dtype), blank.recipe, blank.dtype))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getattr__(self, name: str) -> Any:
+        """peft reads a `PrefixedDataset`'s own attributes."""
+        if name == "entries":
+            raise AttributeError(name)
+        return getattr(self.entries, name)
