@@ -128,10 +128,11 @@ class Quantized:
 
 
 def dequantize(q: Quantized, dtype: DTypeLike = np.float32) -> Array:
-    """The values that `q` stands for. They are exact in float64."""
+    """The values that `q` stands for. They are exact in float64; narrower types multiply the scales in float32."""
     values = np.empty(q.shape, dtype)
     flat = as_rows(values)
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         for rows in row_chunks(*flat.shape):
-            flat[rows] = q.rows(rows)
+            scales = q.scales(rows)
+            flat[rows] = q.rows(rows, scaled=False) * (scales if values.dtype == np.float64 else scales.astype("f"))
     return values

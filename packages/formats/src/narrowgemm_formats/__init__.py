@@ -1,7 +1,7 @@
 """Element types, scale rules, packings and layouts of quantized tensors. Needs no torch."""
 
 from .elements import ELEMENTS, Element, from_fnuz, to_fnuz
-from .format import FORMATS, Format, ceil_div
+from .format import FORMATS, Format, ceil_div, power_of_two_above
 from .layouts import LAYOUTS, DoesNotFitError, Layout, TiledLayout
 from .packings import INT4_PACKINGS, Int4Packing, pack_nibbles, unpack_nibbles
 from .scales import (
@@ -42,6 +42,7 @@ __all__ = [
     "nvfp4_global_scale",
     "nvfp4_scale",
     "pack_nibbles",
+    "power_of_two_above",
     "to_fnuz",
     "unpack_nibbles",
 ]

@@ -36,6 +36,11 @@ def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
 
 
+def power_of_two_above(count: int) -> int:
+    """The least one that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
 def _is_block(block: object) -> bool:
     if not isinstance(block, tuple | list) or len(block) != 2:
         return False

@@ -18,7 +18,7 @@ def bits_of(view: View) -> torch.dtype:
 
 
 @dataclass(frozen=True)
-class Coding:
+class FormatConstants:
     """A block extent of 0 stands for the whole. Unquantized floats have the scale type "none"."""
 
     element: str
@@ -37,9 +37,9 @@ class Coding:
             object.__setattr__(self, name, tl.constexpr(getattr(self, name)))
 
     @staticmethod
-    def of(format: Format, rounding: str | None = None) -> "Coding":
+    def of(format: Format, rounding: str | None = None) -> "FormatConstants":
         element = ELEMENTS[format.element]
-        return Coding(
+        return FormatConstants(
             element=format.element,
             scale=format.scale,
             per_byte=format.per_byte,
@@ -51,3 +51,6 @@ class Coding:
             nan_code=element.nan_code,
             mx_carry=mx_carry(element, rounding) if rounding else 0,
         )
+
+
+Coding = FormatConstants

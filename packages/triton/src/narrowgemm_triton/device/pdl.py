@@ -1,13 +1,26 @@
-"""Programmatic dependent launch, for the portable kernels when they run on Hopper."""
+"""Programmatic dependent launch (PDL), for the portable kernels when they run on Hopper."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from narrowgemm.backend import Problem
+
+from ..launcher import Launch
+
 
 @triton.jit
-def follow_predecessor(OVERLAP: tl.constexpr) -> None:
-    """Hopper can start a kernel early. Releasing the next one lets a GEMM fetch its weights meanwhile."""
-    if OVERLAP:
+def grid_dependency_wait(PDL: tl.constexpr) -> None:
+    """No memory may be touched before this. Releasing the next kernel lets a GEMM fetch its weights meanwhile."""
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()
+
+
+def dependent_launch(problem: Problem, function: Any, programs: int, *arguments: Any, warps: int = 4) -> Launch:
+    """The launch of a kernel whose last parameter is `PDL`. Its products and sums are each rounded, on every target."""
+    pdl = problem.target.name == "sm90"
+    options = {"num_warps": warps, "enable_fp_fusion": False} | ({"launch_pdl": True} if pdl else {})
+    return Launch(function, (programs,), (*arguments, pdl), options)

@@ -1,111 +1,81 @@
-"""The general GEMM: any pair of formats, any strides, 64-bit offsets.
-
-Each scale splits into a power of two, folded exactly into its elements, and a remainder that multiplies
-the sum. The matrix unit so sees products of nearly their true size, and overflows only where they do.
-"""
+"""The general GEMM: any pair of formats, any strides, 64-bit offsets."""
 
 import triton
 import triton.language as tl
 
-from ..device.elements import decode
-from ..device.epilogue import activate
-from ..device.tiles import load_codes, load_scales
-
-_BAND = tl.constexpr(8)  # tiles down M that run together, so that they share weights in the cache
-
-
-@triton.jit
-def _power_of_two(scale: tl.tensor) -> tl.tensor:
-    exponent = scale.to(tl.int32, bitcast=True) & 0x7F800000
-    return tl.maximum(exponent, 0x00800000).to(tl.float32, bitcast=True)
+from ..device.epilogue import activate, gated
+from ..device.tiles import Strided, addresses
+from .operands import Parts, Rows, load_data, load_exponents, load_values, remainder
+from .scheduler import Schedule, find_work, source_rows
 
 
 @triton.jit
-def _lines(matrix: tl.tensor, rows: tl.tensor, count: tl.tensor) -> tl.tuple:
-    """Rows past the end repeat the last one, since a mask for each takes more scalar registers than AMD has."""
-    return matrix, tl.minimum(rows, count - 1), tl.full(rows.shape, True, tl.int1)
-
-
-@triton.jit
-def _remainder(
-    operand: tl.tuple, lines: tl.tuple, k: tl.tensor, K: tl.tensor, CODING: tl.constexpr, DOT: tl.constexpr
+def _product(
+    a: Rows, w: Rows, A: tl.constexpr, W: tl.constexpr, DOT: tl.constexpr, BK: tl.constexpr, RAW: tl.constexpr
 ) -> tl.tensor:
-    """[rows]: the part of each row's scale at `k` that its elements do not carry."""
-    FOLDED: tl.constexpr = tl.bfloat16 == DOT or tl.float32 == DOT
-    if CODING.scale == "none" or (FOLDED and CODING.scale == "e8m0"):
-        remainder = tl.full(lines[1].shape, 1.0, tl.float32)
-    else:
-        remainder = load_scales(operand[2], operand[3], lines, k, K, CODING, 1, 1).reshape(lines[1].shape)
-        if FOLDED:
-            remainder = tl.div_rn(remainder, _power_of_two(remainder))
-    return remainder
-
-
-@triton.jit
-def _load_tile(
-    operand: tl.tuple,
-    lines: tl.tuple,
-    k: tl.tensor,
-    K: tl.tensor,
-    CODING: tl.constexpr,
-    DOT: tl.constexpr,
-    BK: tl.constexpr,
-) -> tl.tensor:
-    tile = load_codes(operand[0], operand[1], lines, k, K, CODING, BK)
-    if tl.int8 == DOT:
-        tile = tile.to(tl.int8, bitcast=True)
-    elif CODING.scale != "none":
-        tile = decode(tile, CODING.element)
-        if tl.float16 != DOT:
-            LOWEST_BIT: tl.constexpr = CODING.block_columns & -CODING.block_columns
-            RUN: tl.constexpr = BK if LOWEST_BIT == 0 else min(BK, LOWEST_BIT)
-            power = load_scales(operand[2], operand[3], lines, k, K, CODING, BK // RUN, RUN)
-            if CODING.scale != "e8m0":
-                power = _power_of_two(power)
-            tile = (tile.reshape(tile.shape[0], BK // RUN, RUN) * power[:, :, None]).reshape(tile.shape[0], BK)
-        tile = tile.to(DOT)
-    return tile
-
-
-@triton.jit(do_not_specialize=["M"])
-def general_gemm(
-    a_data: tl.tensor, a_strides: tl.tuple, a_scale: tl.tensor, a_scale_strides: tl.tuple, A: tl.constexpr,
-    w_data: tl.tensor, w_strides: tl.tuple, w_scale: tl.tensor, w_scale_strides: tl.tuple, W: tl.constexpr,
-    out: tl.tensor, out_strides: tl.tuple, bias: tl.tensor, bias_strides: tl.tuple, ACTIVATION: tl.constexpr,
-    M: tl.tensor, N: tl.tensor, K: tl.tensor,
-    DOT: tl.constexpr, SCALE_EACH_STEP: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-) -> None:  # fmt: skip
-    down, across = ((M - 1) // BM + 1).to(tl.int32), (N - 1) // BN + 1
-    matrix, tile = (tl.program_id(0) // (down * across)).to(tl.int64), tl.program_id(0) % (down * across)
-    band_top, in_band = tile // (_BAND * across) * _BAND, tile % (_BAND * across)
-    band_height = tl.minimum(down - band_top, _BAND)
-    m = (band_top + in_band % band_height).to(tl.int64) * BM + tl.arange(0, BM)
-    n = (in_band // band_height).to(tl.int64) * BN + tl.arange(0, BN)
-    a, a_lines = (a_data, a_strides, a_scale, a_scale_strides), _lines(matrix, m, M)
-    w, w_lines = (w_data, w_strides, w_scale, w_scale_strides), _lines(matrix, n, N)
-
-    total = tl.zeros((BM, BN), tl.int32 if tl.int8 == DOT else tl.float32)
-    for k in range(0, K, BK):
-        a_tile, w_tile = _load_tile(a, a_lines, k, K, A, DOT, BK), _load_tile(w, w_lines, k, K, W, DOT, BK)
-        if tl.int8 == DOT:
-            total = tl.dot(a_tile, w_tile.T, total, out_dtype=tl.int32)
+    """The scaled product of some rows of each operand, or their `RAW` one."""
+    accumulator = tl.zeros((a.index.shape[0], w.index.shape[0]), tl.int32 if tl.int8 == DOT.dtype else tl.float32)
+    for k in range(0, a.K, BK):
+        if DOT.native:
+            partial = tl.dot_scaled(
+                load_data(a, k, A, BK), load_exponents(a, k, A, BK), DOT.a_element,
+                load_data(w, k, W, BK).T, load_exponents(w, k, W, BK), DOT.w_element,
+                None if DOT.scales_each_tile else accumulator,
+            )  # fmt: skip
         else:
-            # Matrix units truncate as they add, which biases a long sum; an fma rounds to nearest.
-            step = tl.dot(a_tile, w_tile.T, input_precision="ieee")
-            factor = 1.0
-            if SCALE_EACH_STEP:
-                factor = _remainder(a, a_lines, k, K, A, DOT)[:, None] * _remainder(w, w_lines, k, K, W, DOT)[None, :]
-            total = tl.fma(step, factor, total)
+            a_tile = load_values(a, k, A, DOT.a_carries, DOT.dtype, BK)
+            w_tile = load_values(w, k, W, DOT.w_carries, DOT.dtype, BK).T
+            if tl.int8 == DOT.dtype:
+                partial = tl.dot(a_tile, w_tile, accumulator, out_dtype=tl.int32)
+            else:
+                partial = tl.dot(a_tile, w_tile, input_precision="ieee")
+        if DOT.scales_each_tile:
+            a_factor, w_factor = (
+                remainder(a, k, A, DOT.a_carries, DOT.dtype),
+                remainder(w, k, W, DOT.w_carries, DOT.dtype),
+            )
+            accumulator = tl.fma(partial, a_factor[:, None] * w_factor[None, :], accumulator)
+        elif DOT.native or tl.int8 == DOT.dtype:
+            accumulator = partial
+        else:
+            # Hopper's matrix unit truncates as it adds, which biases a long sum; an fma rounds to nearest.
+            accumulator = tl.fma(partial, 1.0, accumulator)
+    if not RAW and not DOT.scales_each_tile:
+        a_factor = remainder(a, 0, A, DOT.a_carries, DOT.dtype)[:, None]
+        w_factor = remainder(w, 0, W, DOT.w_carries, DOT.dtype)[None, :]
+        # The smaller factor goes first, so that only a true overflow gives infinity.
+        a_first = tl.abs(a_factor) < tl.abs(w_factor)
+        accumulator = accumulator.to(tl.float32) * tl.where(a_first, a_factor, w_factor)
+        accumulator *= tl.where(a_first, w_factor, a_factor)
+    return accumulator
 
-    if out.dtype.element_ty != tl.int32:
-        total = total.to(tl.float32)
-        if not SCALE_EACH_STEP:
-            left, right = _remainder(a, a_lines, 0, K, A, DOT)[:, None], _remainder(w, w_lines, 0, K, W, DOT)[None, :]
-            # The smaller factor goes first, so that only a true overflow gives infinity.
-            left_first = tl.abs(left) < tl.abs(right)
-            total = total * tl.where(left_first, left, right) * tl.where(left_first, right, left)
+
+@triton.jit(do_not_specialize=["M", "down"])
+def general_gemm(
+    a: Parts, w: Parts, out: Strided, bias: Strided, schedule: Schedule,
+    M: tl.tensor, N: tl.tensor, K: tl.tensor, down: tl.tensor,
+    A: tl.constexpr, W: tl.constexpr, DOT: tl.constexpr, ACTIVATION: tl.constexpr, GATE: tl.constexpr,
+    ZERO_REST: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Rows past the end of an operand repeat its last: a mask for each takes more scalar registers than AMD has."""
+    OUT: tl.constexpr = out.base.dtype.element_ty
+    PAIRED: tl.constexpr = 1 if GATE is None else 2
+    work = find_work(schedule, M, down, tl.cdiv(N, BN), BM)
+    m, columns = work.first + tl.arange(0, BM), work.column_tile * (BN // PAIRED) + tl.arange(0, BN // PAIRED)
+    if (work.first < work.end) & (work.matrix < schedule.matrices):
+        n = tl.minimum(work.column_tile * BN + tl.arange(0, BN), N - 1)
+        if GATE is not None:
+            if not GATE.interleaved:
+                n = n // 2 + n % 2 * (N // 2)
+        a_rows = Rows(a, work.batch, source_rows(schedule, tl.minimum(m, work.end - 1)), K)
+        y = _product(a_rows, Rows(w, work.matrix, n, K), A, W, DOT, BK, tl.int32 == OUT)
         if bias is not None:
-            total += tl.load(bias + matrix * bias_strides[0] + n * bias_strides[1], n < N, 0).to(tl.float32)[None, :]
-        total = activate(total, ACTIVATION)
-    offsets = matrix * out_strides[0] + m[:, None] * out_strides[1] + n[None, :] * out_strides[2]
-    tl.store(out + offsets, total.to(out.dtype.element_ty), (m < M)[:, None] & (n < N)[None, :])
+            y += tl.load(bias.base + work.matrix * bias.strides[0] + n * bias.strides[1]).to(tl.float32)[None, :]
+        if GATE is None:
+            y = activate(y, ACTIVATION)
+        else:
+            g, u = tl.split(y.to(OUT).reshape(BM, BN // 2, 2))
+            y = gated(g.to(tl.float32), u.to(tl.float32), GATE)
+        tl.store(addresses(out, work.batch, m, columns), y, (m < work.end)[:, None] & (columns < N // PAIRED)[None, :])
+    elif ZERO_REST:
+        tl.store(addresses(out, work.batch, m, columns), 0, (m < work.end)[:, None] & (columns < N // PAIRED)[None, :])

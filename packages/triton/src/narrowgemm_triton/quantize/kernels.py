@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..device.elements import decode, encode, encode_e2m1, pack_nibbles
-from ..device.pdl import follow_predecessor
+from ..device.pdl import grid_dependency_wait
 from ..device.scaling import choose_scale, divide_by_own_scale, is_finite, larger
 from ..device.tiles import locate
 
@@ -75,7 +75,7 @@ def quantize_groups(
     CODING: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each run is one scale's group."""
-    follow_predecessor(OVERLAP)
+    grid_dependency_wait(OVERLAP)
     tile = locate(R, K, ROWS, RUNS * RUN)
     values = _load_runs(x, x_strides, tile, K, RUNS, RUN)
     maximum = tl.reduce(tl.abs(values), 2, larger)
@@ -94,7 +94,7 @@ def quantize_rows(
     CODING: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row stays in registers as separate runs, since one tensor would round K up to a power of two."""
-    follow_predecessor(OVERLAP)
+    grid_dependency_wait(OVERLAP)
     matrix, rows, real, first = locate(R, K, ROWS, RUNS * RUN)
     runs: tl.tuple = ()
     for i in tl.static_range(RUNS):

@@ -1,0 +1,1 @@
+"""Routing and combining for a mixture of experts."""
