@@ -33,16 +33,19 @@ class _Loaded(NamedTuple):
 _loaded: dict[Hashable, _Loaded] = {}
 
 
-def _specialization(argument: Any, flattened: list[Any]) -> Hashable:
-    """All that Triton may specialize a run-time argument on, but for its tensor. The leaves go into `flattened`."""
+def _specialization(argument: Any, flattened: list[Any], by_value: bool = True) -> Hashable:
+    """All that Triton may specialize a run-time argument on, but for its tensor. The leaves go into `flattened`.
+
+    `by_value` is false for a parameter that is listed in `do_not_specialize`.
+    """
     if isinstance(argument, tuple):
         return type(argument), *[_specialization(part, flattened) for part in argument]
     flattened.append(argument)
     kind = type(argument)
     if kind is int:
-        return argument == 1, argument % 16 == 0, -(1 << 31) <= argument < 1 << 31, argument < 1 << 63
+        return by_value and (argument == 1, argument % 16 == 0), -(1 << 31) <= argument < 1 << 31, argument < 1 << 63
     if kind is Pointer:
-        return argument.name, argument.dtype, argument.offset % 16
+        return argument.dtype, argument.offset % 16
     if kind is Descriptor:
         return argument.kind, argument.pointer.dtype, argument.block, argument.layout
     return kind if kind is float else (kind, argument)
@@ -92,8 +95,11 @@ class Launch:
         loaded = _loaded.get(key)
         if loaded is None:
             compiled = self._compiled(self._bound(tensors))
-            binary = triton_internals.cuda_binary(self.function, compiled)
-            loaded = _loaded[key] = _Loaded(compiled, binary and CudaKernel(binary, device))
+            loaded = _loaded.get((compiled, device))  # our key tells more launches apart than Triton's
+            if loaded is None:
+                binary = triton_internals.cuda_binary(self.function, compiled)
+                loaded = _loaded[compiled, device] = _Loaded(compiled, binary and CudaKernel(binary, device))
+            _loaded[key] = loaded
         if loaded.direct is None:
             self._require_plain()
             self._ready[device] = self._through_triton(loaded.compiled)
@@ -110,16 +116,21 @@ class Launch:
             )
 
     @property
+    def code_key(self) -> Hashable:
+        """Launches that share it run the same code on like tensors, so `warm_up` compiles only one of them."""
+        return self._code()[0]
+
+    @property
     def _grid(self) -> tuple[int, ...]:
         return (*self.grid, 1, 1)[:3]
 
     def _code(self) -> tuple[Hashable, list[Any]]:
-        """A key that launches share only if they run the same code on like tensors, and the run-time arguments."""
+        """`code_key`, and the run-time arguments with their tuples flattened."""
         flattened: list[Any] = []
-        constants = triton_internals.constant_parameters(self.function)
+        declared = triton_internals.declared_parameters(self.function)
         parts = [
-            argument if constant else _specialization(argument, flattened)
-            for argument, constant in zip(self.arguments, constants, strict=True)
+            argument if constant else _specialization(argument, flattened, by_value)
+            for argument, (constant, by_value) in zip(self.arguments, declared, strict=True)
         ]
         return (self.function, *self.options.items(), *parts), flattened
 

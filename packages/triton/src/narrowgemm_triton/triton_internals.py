@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 from packaging.version import Version
@@ -50,9 +50,16 @@ def current_stream(device: int) -> int:
     return stream
 
 
+class Declared(NamedTuple):
+    """One of a function's parameters. If `by_value`, an integer of 1 or a multiple of 16 gets code of its own."""
+
+    constant: bool
+    by_value: bool
+
+
 @cache
-def constant_parameters(function: Any) -> tuple[bool, ...]:
-    return tuple(parameter.is_constexpr for parameter in function.params)
+def declared_parameters(function: Any) -> tuple[Declared, ...]:
+    return tuple(Declared(each.is_constexpr, not each.do_not_specialize) for each in function.params)
 
 
 def compile_kernel(function: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
@@ -108,9 +115,9 @@ def cuda_binary(function: Any, compiled: Any) -> Binary | None:
     metadata = compiled.metadata
     if not _is_plain_cuda(metadata):
         return None
-    declared = zip(compiled.src.signature.values(), constant_parameters(function), strict=True)
+    declared = zip(compiled.src.signature.values(), declared_parameters(function), strict=True)
     encodings, parameters = list(map(_tma_encoding, metadata.tensordesc_meta or ())), []
-    for index, kind in enumerate(_flattened(tuple(kind for kind, constant in declared if not constant))):
+    for index, kind in enumerate(_flattened(tuple(kind for kind, each in declared if not each.constant))):
         if kind.startswith("*"):
             parameters.append(Parameter(index, POINTER))
         elif kind.startswith("tensordesc") and encodings:

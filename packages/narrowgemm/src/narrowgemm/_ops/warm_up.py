@@ -1,45 +1,180 @@
-"""Compiling, ahead of serving, every kernel that a weight can need."""
+"""`warm_up`: the calls that a model, a weight or a layer's experts will make, at any number of tokens."""
 
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from narrowgemm_formats import Format
 
-from .._dispatch.running import journal
-from .._dispatch.settings import pin
-from .._tensor.qtensor import QTensor
-from .gemm import gemm
-from .quantize import quantize
+from .._tensor.dtypes import FLOATS, either
+from .._tensor.experts import Experts
+from .._tensor.qtensor import QTensor, unwrapped
+from . import arguments
+from .gemm import gemm_call
+from .library import Call
+from .linear import LinearCall, LinearOptions, linear
+from .moe import moe, moe_call
+from .precompile import Work, compile_for
+from .quantize import QuantizeCall
+
+_Allocate = Callable[..., torch.Tensor]
+
+
+class LayerWork(NamedTuple):
+    """`linear` on contiguous tokens of `dtype`."""
+
+    w: QTensor
+    bias: torch.Tensor | None
+    input_scale: torch.Tensor | None
+    multiplier: torch.Tensor | None
+    options: LinearOptions
+    dtype: torch.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.w.device
+
+    def _call(self, tokens: int, allocate: _Allocate) -> LinearCall:
+        k = self.w.shape[-1] * (1 if self.options.input_gate is None else 2)
+        x = allocate(tokens, k, dtype=self.dtype, device=self.device)
+        return LinearCall(x, self.w, self.bias, self.input_scale, self.multiplier, self.options)
+
+    def calls(self, tokens: int) -> Sequence[Call]:
+        call = self._call(tokens, torch.empty)
+        if self.options.activations is None:  # torch applies the transforms
+            call = call._replace(multiplier=None, options=self.options._replace(hadamard=None))
+        return [call]
+
+    def run(self, tokens: int) -> None:
+        linear(*self._call(tokens, torch.zeros))
+
+
+class GemmWork(NamedTuple):
+    """`gemm`, after `quantize` if `activations` is a format."""
+
+    w: QTensor
+    activations: Format | torch.dtype
+    dtype: torch.dtype
+    options: Mapping[str, Any]
+
+    @property
+    def device(self) -> torch.device:
+        return self.w.device
+
+    def _input(self, tokens: int, allocate: _Allocate) -> QuantizeCall | torch.Tensor:
+        w, format = self.w, self.activations
+        shape = (*(() if self.options.get("offsets") is not None else w.shape[:-2]), tokens, w.shape[-1])
+        if not isinstance(format, Format):
+            return allocate(shape, dtype=format, device=w.device)
+        x = allocate(shape, dtype=self.dtype, device=w.device)
+        return QuantizeCall(
+            *(x, format, format.scale_rule(None)),
+            global_scale=x.new_ones(1, dtype=torch.float32) if format.global_scale else None,
+            multiplier=w.multiplier,
+            hadamard=w.hadamard,
+        )
+
+    def calls(self, tokens: int) -> Sequence[Call]:
+        first = self._input(tokens, torch.empty)
+        if isinstance(first, torch.Tensor):
+            return [gemm_call(first, self.w, **self.options)]
+        return [first, gemm_call(first.unwritten(self.device), self.w, **self.options)]
+
+    def run(self, tokens: int) -> None:
+        first = self._input(tokens, torch.zeros)
+        a = first if isinstance(first, torch.Tensor) else first.quantized(first.run())
+        gemm_call(a, self.w, **self.options).run()
+
+
+class MoeWork(NamedTuple):
+    """`moe`, with the types of its `x`, `ids` and `weights`."""
+
+    experts: Experts
+    top_k: int
+    dtype: torch.dtype
+    id_dtype: torch.dtype
+    weight_dtype: torch.dtype
+    options: Mapping[str, Any]
+
+    @property
+    def device(self) -> torch.device:
+        return self.experts.device
+
+    def _arguments(self, tokens: int, allocate: _Allocate) -> tuple[torch.Tensor, Experts, torch.Tensor, torch.Tensor]:
+        def rows(columns: int, dtype: torch.dtype) -> torch.Tensor:
+            return allocate(tokens, columns, dtype=dtype, device=self.device)
+
+        x = rows(self.experts.down.shape[1], self.dtype)
+        return x, self.experts, rows(self.top_k, self.id_dtype), rows(self.top_k, self.weight_dtype)
+
+    def calls(self, tokens: int) -> Sequence[Call]:
+        return [moe_call(*self._arguments(tokens, torch.empty), **self.options)]
+
+    def run(self, tokens: int) -> None:
+        moe(*self._arguments(tokens, torch.zeros), **self.options)
+
+
+def _of_experts(
+    experts: Experts, top_k: object, dtype: torch.dtype, id_dtype: torch.dtype = torch.int64, **options: Any
+) -> list[Work]:
+    """Routers give their weights in float32 or in the tokens' type."""
+    if type(top_k) is not int or top_k < 1:
+        raise ValueError(f"top_k is {top_k!r}; for experts, give the number that each token is routed to")
+    dtype = experts.activations if isinstance(experts.activations, torch.dtype) else dtype
+    return [MoeWork(experts, top_k, dtype, id_dtype, weights, options) for weights in {dtype, torch.float32}]
+
+
+def _of_model(model: torch.nn.Module, dtype: torch.dtype | None, top_k: int | None) -> Iterator[Work]:
+    from ..nn import Experts as ExpertsLayer
+    from ..nn._linear import BaseLinear
+
+    for layer in model.modules():
+        top_k = top_k or getattr(getattr(layer, "config", None), "num_experts_per_tok", None)
+        if isinstance(layer, BaseLinear):
+            tensors = layer.bias, layer.input_scale, layer.input_multiplier
+            yield LayerWork(layer.weight.qtensor, *tensors, layer._options, dtype or layer.weight.dtype)
+        elif isinstance(layer, ExpertsLayer):
+            modes = {"fast_accum": layer.scheme.fast_accum, "batch_invariant": layer.scheme.batch_invariant}
+            yield from _of_experts(layer.prepared, top_k, dtype or layer.down_proj.dtype, **modes)
 
 
 def warm_up(
-    w: QTensor,
+    w: torch.nn.Module | Experts | QTensor | torch.Tensor,
     *,
-    activations: Format | str | torch.dtype,
-    dtype: torch.dtype = torch.bfloat16,
+    activations: Format | str | torch.dtype | None = None,
+    dtype: torch.dtype | None = None,
     max_tokens: int = 8192,
+    top_k: int | None = None,
+    progress: bool = True,
     **options: Any,
 ) -> None:
-    """Afterwards `gemm(a, w, **options)` compiles nothing for a contiguous `a` of up to `max_tokens` rows.
+    """Compile, on every core, each kernel that contiguous inputs of 1 to `max_tokens` rows of `dtype` can need.
 
-    If `activations` is a format, neither does quantizing such rows of `dtype` to it.
+    `w` is a model or a layer, whose `dtype` defaults to its own; or else it defaults to bf16, and `w` is
+    - a weight, for `gemm(a, w, **options)` and for quantizing `a` if `activations` is a format; or
+    - experts, for `moe(..., **options)` with `top_k` slots a token, and ids of `id_dtype=torch.int64`.
+
+    A model's `top_k` defaults to its config's.
     """
-    if not isinstance(w, QTensor):
-        raise TypeError(f"w is a {type(w).__name__}; use a QTensor, from quantize or QTensor.from_parts")
-    if not isinstance(max_tokens, int) or max_tokens < 1:
+    if type(max_tokens) is not int or max_tokens < 1:
         raise ValueError(f"max_tokens is {max_tokens!r}; use a positive integer")
-
-    def layer(tokens: int) -> None:
-        x = torch.zeros(*w.shape[:-2], tokens, w.shape[-1], dtype=dtype, device=w.device)
-        gemm(x.to(activations) if isinstance(activations, torch.dtype) else quantize(x, activations), w, **options)
-
-    for tokens in sorted({max_tokens, *(1 << power for power in range(max_tokens.bit_length()))}):
-        with journal() as ran:
-            layer(tokens)
-        if all(choice.kernel.backend == "reference" for choice in ran):
-            return
-        for choice in ran:
-            for config in choice.kernel.configs(choice.problem):
-                with pin(choice.kernel.name, config):
-                    layer(tokens)
+    if dtype is not None and dtype not in FLOATS:
+        raise TypeError(f"dtype is {dtype!r}; use {either(FLOATS)}")
+    subject = unwrapped(w)
+    if not isinstance(subject, QTensor | Experts | torch.nn.Module):
+        raise TypeError(f"w is a {type(w).__name__}; use a quantized model, experts or a QTensor")
+    if isinstance(subject, QTensor):
+        if activations is None:
+            raise TypeError("a weight needs activations=, a format or a float dtype")
+        work: list[Work] = [
+            GemmWork(subject, arguments.checked_activations(activations), dtype or torch.bfloat16, options)
+        ]
+    elif activations is not None or (options and isinstance(subject, torch.nn.Module)):
+        given = "activations" if activations is not None else next(iter(options))
+        raise TypeError(f"{given} was given, but a {type(w).__name__} has its own; leave it out")
+    elif isinstance(subject, Experts):
+        work = _of_experts(subject, top_k, dtype or torch.bfloat16, **options)
+    elif not (work := list(_of_model(subject, dtype, top_k))):
+        raise ValueError("the model has no quantized layer; call quantize_model first")
+    compile_for(work, max_tokens, progress=progress)
