@@ -9,15 +9,20 @@ from narrowgemm.backend import GemmKernel, journal
 from narrowgemm.testing import check_gemm, check_quantized
 
 
+def quantizer_options(layer):
+    static = "global_scale" if layer.activations.global_scale else "scale"
+    return {static: layer.input_scale, "multiplier": layer.input_multiplier, "hadamard": layer.hadamard}
+
+
 def quantized_input(layer, x):
-    return x if layer.activations is None else ng.quantize(x, layer.activations, scale=layer.input_scale)
+    return x if layer.activations is None else ng.quantize(x, layer.activations, **quantizer_options(layer))
 
 
 def check_on_cpu(layer, x, y):
     """Against the numpy reference: the activations' bytes, then each output's share of its bound."""
     a = quantized_input(layer, x)
     if layer.activations is not None:
-        check_quantized(a, x, scale=layer.input_scale)
+        check_quantized(a, x, **quantizer_options(layer))
     return check_gemm(y, a, layer.weight, bias=layer.bias)
 
 

@@ -1,7 +1,6 @@
-"""SmolLM2-135M-Instruct through transformers, with every decoder layer's linear layers quantized.
+"""SmolLM2-135M-Instruct's first four decoder layers, quantized, on the GPU against the CPU.
 
-    PYTHONPATH=ci python -m benchmarks.models_smollm perplexity    # on the CPU
-    PYTHONPATH=ci python -m benchmarks.models_smollm layers        # the first four, on the GPU against the CPU
+    PYTHONPATH=ci python -m benchmarks.models_smollm
 
 The text is the opening of Lewis Carroll's Alice's Adventures in Wonderland (1865), which is in the public domain.
 """
@@ -11,11 +10,11 @@ import copy
 from pathlib import Path
 
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer
 
 import narrowgemm as ng
 
-from .models_checks import checking, relative_error, stored_bytes
+from .models_checks import checking, relative_error
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAIRS = [
@@ -46,22 +45,6 @@ def quantized(model, pair):
     return ng.quantize_model(copy.deepcopy(model), {"*layers.*": pair})
 
 
-def perplexity(source, pairs, _device):
-    model, ids = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32), tokens(source)
-    baseline = model(ids).logits[0, :-1].log_softmax(-1)
-    print(f"{ids.numel()} tokens; float32 between the layers; lm_head is unquantized")
-    print("| Activations | Weights | Perplexity | KL divergence | Same top token | Decoder MB |")
-    for pair in [None, *pairs]:
-        candidate = model if pair is None else quantized(model, pair)
-        scores = candidate(ids).logits[0, :-1].log_softmax(-1)
-        value = scores.gather(1, ids[0, 1:, None]).mean().neg().exp()
-        divergence = (baseline.exp() * (baseline - scores)).sum(-1).mean()
-        agreement = (scores.argmax(-1) == baseline.argmax(-1)).float().mean()
-        megabytes = stored_bytes(copy.deepcopy(candidate.model.layers).bfloat16()) / 1e6
-        names = " | ".join(name or "unquantized" for name in pair or (None, None))
-        print(f"| {names} | {value:.2f} | {divergence:.3f} | {agreement:.1%} | {megabytes:.0f} |", flush=True)
-
-
 def layers(source, pairs, device):
     """Each linear layer is checked on the input that it really got, since a rounding can flip a later code."""
     model = AutoModel.from_pretrained(source, dtype=torch.bfloat16, num_hidden_layers=LAYERS)
@@ -85,11 +68,9 @@ def layers(source, pairs, device):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("task", choices=["perplexity", "layers"])
     parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
-    parser.add_argument("--device", default="cuda", help="for layers")
+    parser.add_argument("--device", default="cuda")
     parser.add_argument("--pairs", type=int, nargs="+", default=range(len(PAIRS)), help="indices into PAIRS")
     arguments = parser.parse_args()
     with torch.no_grad():
-        task = perplexity if arguments.task == "perplexity" else layers
-        task(arguments.model, [PAIRS[index] for index in arguments.pairs], arguments.device)
+        layers(arguments.model, [PAIRS[index] for index in arguments.pairs], arguments.device)

@@ -103,14 +103,14 @@ def test_a_whole_model_compiles_into_one_graph(kind):
 
 def test_experts_compile_with_their_gradients_for_any_number_of_tokens():
     torch.compiler.reset()
-    layer, counter = experts_of().experts, CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(layer, backend=counter, fullgraph=True, dynamic=True)
-    for tokens in (5, 9):
+    layer = experts_of().experts
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+    for tokens, stance in ((5, "default"), (9, "fail_on_recompile")):
         x, ids, weights = routing(tokens)
-        results = [run(x.requires_grad_(), ids, weights) for run in (compiled, layer)]
+        with torch.compiler.set_stance(stance):
+            results = [run(x.requires_grad_(), ids, weights) for run in (compiled, layer)]
         assert torch.equal(*results)
         assert torch.equal(*[torch.autograd.grad(y.sum(), x)[0] for y in results])
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ import copy
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from operator import attrgetter
 from typing import Any, Self
 
 import torch
@@ -15,6 +17,7 @@ from torch.utils import _pytree as pytree
 
 from narrowgemm_formats import Format
 
+from .._ops.arguments import gate_from, gate_options
 from .._tensor.dtypes import FLOATS, as_bytes
 from .._tensor.qtensor import QTensor, in_layout
 from ._weight import Recipe, alike, decoded, encoded
@@ -42,6 +45,19 @@ class Storage:
     @property
     def is_traced(self) -> bool:
         return type(self.qtensor.data) is not torch.Tensor
+
+    @cached_property
+    def flattened(self) -> tuple[list[str], Any]:
+        """The result of `__tensor_flatten__`, in plain values. Each call of a compiled model asks for it twice."""
+        q, recipe = self.qtensor, self.recipe
+        names = [f"_part_{name}" for name in q.parts]
+        names += [f"_{name}" for name in ("input_multiplier", "floats") if getattr(self, name) is not None]
+        use = (recipe.activations and recipe.activations.name, recipe.rounding, gate_options(recipe.gate))
+        return names, ((q.format.name, q.layout, q._shape, q.hadamard, self.dtype, *use), None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self).pop("flattened", None)
+        vars(self)[name] = value
 
     def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Storage":
         """A copy that no layer holds."""
@@ -113,11 +129,11 @@ class _BytesPerElement(float):
 
 
 def _held(name: str) -> Any:
-    return property(lambda self: getattr(self._storage, name))
+    return property(attrgetter(f"_storage.{name}"))
 
 
 def _of_qtensor(name: str) -> Any:
-    return property(lambda self: getattr(self._storage.qtensor, name))
+    return _held(f"qtensor.{name}")
 
 
 class WeightView(torch.Tensor):
@@ -173,16 +189,13 @@ class WeightView(torch.Tensor):
         return self.dequantize().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        storage = self._storage
-        q = storage.qtensor
-        names = [f"_part_{name}" for name in q.parts]
-        names += [name for name in ("_input_multiplier", "_floats") if getattr(self, name) is not None]
-        view = None if type(self) is QuantizedWeight else (self.dtype, self.storage_offset())
-        return names, (q.format.name, q.layout, q._shape, q.hadamard, storage.recipe, storage.dtype, view)
+        names, (context, _) = self._storage.flattened
+        return names, (context, (self.dtype, self.storage_offset()))
 
     @staticmethod
     def __tensor_unflatten__(inner: Mapping[str, Any], context: Any, size: Any, stride: Any) -> "WeightView":
-        format, layout, shape, hadamard, recipe, dtype, view = context
+        (format, layout, shape, hadamard, dtype, activations, rounding, gate), view = context
+        recipe = Recipe(activations and Format.of(activations), rounding, gate_from(gate))
         parts = {name.removeprefix("_part_"): part for name, part in inner.items() if name.startswith("_part_")}
         q = QTensor(format=Format.of(format), layout=layout, _shape=shape, hadamard=hadamard, **parts)
         storage = Storage(q, recipe, dtype, inner.get("_input_multiplier"), floats=inner.get("_floats"))
@@ -330,6 +343,9 @@ class QuantizedWeight(WeightView):
         with torch.inference_mode(self.is_inference()):
             torch._C.TensorBase.data.__set__(self, QuantizedWeight.around(storage))  # type: ignore[attr-defined]
         self._storage = storage
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return self._storage.flattened
 
     def share_memory_(self) -> Self:
         self._storage.map(torch.Tensor.share_memory_)
