@@ -16,6 +16,9 @@ ROOT = Path(__file__).parent
 OLDEST_TRITON, NEWEST_TRITON = "3.6.0", "3.9.0"
 TRITON_FOR = {"sm90": OLDEST_TRITON, "gfx950": NEWEST_TRITON, "gfx1250": NEWEST_TRITON}
 AMD = ["gfx950", "gfx1250"]
+OLDER_AMD_COMPILERS = {"triton": "3.8.0", "flydsl": "0.4.1"}
+EXHAUSTIVE = {NEWEST_TRITON: "exhaustive and not sm90", OLDEST_TRITON: "exhaustive and (hopper or sm90)"}
+SAMPLE_SECONDS = {NEWEST_TRITON: 60, OLDEST_TRITON: 20}
 PACKAGES = [
     "packages/formats",
     "reference",
@@ -23,24 +26,29 @@ PACKAGES = [
 ]
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "tests", "hopper", "fuzz(gfx950)", "fuzz(gfx1250)", "install"]
+nox.options.sessions = [
+    *("lint", "types", "tests", "hopper", "older_amd"),
+    *("fuzz(gfx950)", "fuzz(gfx1250)", "sample", "install"),
+]
 
 
 def _python(session: nox.Session, *arguments: str, env: dict[str, str] | None = None) -> None:
     session.run(sys.executable, *arguments, env=env)
 
 
-def _with_triton(session: nox.Session, triton: str) -> dict[str, str]:
-    """A GPU build of torch pins its own Triton, so each version under test lies beside the environment."""
-    folder = Path(sys.prefix) / f"triton-{triton}"
-    if not (folder / "triton").exists():
-        _python(session, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(folder), f"triton=={triton}")
-    return {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT / 'ci'}", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+def _with(session: nox.Session, **versions: str) -> dict[str, str]:
+    """A GPU build of torch pins its own Triton, so each compiler under test lies beside the environment."""
+    folders = [Path(sys.prefix) / f"{name}-{version}" for name, version in versions.items()]
+    for (name, version), folder in zip(versions.items(), folders, strict=True):
+        if not (folder / name).exists():
+            _python(session, "-m", "pip", "install", "-q", "--no-deps", "--target", str(folder), f"{name}=={version}")
+    paths = os.pathsep.join(map(str, (*folders, ROOT / "ci")))
+    return {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
-def _pytest(session: nox.Session, triton: str, markers: str, workers: str = "auto") -> None:
-    flags = ["-q", "-n", workers, "--dist", "worksteal", "--benchmark-disable", "-m", markers, *session.posargs]
-    _python(session, "-m", "pytest", *flags, env=_with_triton(session, triton))
+def _pytest(session: nox.Session, markers: str, *flags: str, workers: str = "auto", **versions: str) -> None:
+    usual = ["-q", "-n", workers, "--dist", "worksteal", "--benchmark-disable", "-m", markers]
+    _python(session, "-m", "pytest", *usual, *flags, *session.posargs, env=_with(session, **versions))
 
 
 def _for_each(architectures: list[str]) -> Callable[[Any], Any]:
@@ -60,45 +68,60 @@ def types(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Everything that needs no NVIDIA card, on the newest Triton."""
-    _pytest(session, NEWEST_TRITON, "not exhaustive and not sm90")
+    """Everything that needs no NVIDIA GPU, on the newest Triton."""
+    _pytest(session, "not exhaustive and not sm90", triton=NEWEST_TRITON)
 
 
 @nox.session
 def hopper(session: nox.Session) -> None:
-    """The Hopper kernels on the oldest Triton: compiled anywhere, and run if a card is here."""
-    _pytest(session, OLDEST_TRITON, "(hopper or sm90) and not exhaustive")
+    """The Hopper kernels on the oldest Triton: compiled anywhere, and run if a GPU is here."""
+    _pytest(session, "(hopper or sm90) and not exhaustive", triton=OLDEST_TRITON)
+
+
+@nox.session
+def older_amd(session: nox.Session) -> None:
+    """The AMD kernels in the emulator, on the compilers of vLLM's ROCm image."""
+    _pytest(session, "older_amd and not exhaustive", workers="auto", **OLDER_AMD_COMPILERS)
+
+
+@nox.session
+def sample(session: nox.Session) -> None:
+    """This commit's sample of the exhaustive tests. `-- --commit ID` takes another's."""
+    for triton, markers in EXHAUSTIVE.items():
+        flags = ["-p", "harness.rotation", "--rotate", str(SAMPLE_SECONDS[triton]), "-rfE"]
+        _pytest(session, markers, *flags, triton=triton)
 
 
 @nox.session
 def exhaustive(session: nox.Session) -> None:
-    """Every pair of formats and every shipped config. It takes about an hour on two cores."""
-    _pytest(session, NEWEST_TRITON, "exhaustive and not sm90")
-    _pytest(session, OLDEST_TRITON, "exhaustive and (hopper or sm90)")
+    """Every pair of formats and every shipped config. It takes hours on two cores."""
+    for triton, markers in EXHAUSTIVE.items():
+        _pytest(session, markers, triton=triton)
+    _pytest(session, "exhaustive and older_amd", workers="auto", **OLDER_AMD_COMPILERS)
 
 
 @nox.session
 @_for_each(list(TRITON_FOR))
-def card(session: nox.Session, arch: str) -> None:
-    """Every test that runs on this card. It fails if the card is absent, or a kernel declines for its compiler."""
-    _python(session, "-m", "gates.card", arch, env=_with_triton(session, TRITON_FOR[arch]))
-    _pytest(session, TRITON_FOR[arch], "gpu", workers="4")
+def gpu(session: nox.Session, arch: str) -> None:
+    """Every test that runs on this GPU. It fails if the GPU is absent, or a kernel declines for its compiler."""
+    _python(session, "-m", "gates.gpu", arch, env=_with(session, triton=TRITON_FOR[arch]))
+    _pytest(session, "gpu", workers="4", triton=TRITON_FOR[arch])
 
 
 @nox.session
 @_for_each(list(TRITON_FOR))
 def fuzz(session: nox.Session, arch: str) -> None:
-    """The short profile, on the card or else in the emulator. The long one is `-- --profile long`."""
+    """The short profile, on the GPU or else in the emulator. The long one is `-- --profile long`."""
     flags = ["--arch", arch, "--jobs", str(min(8, os.cpu_count() or 1)), *session.posargs]
-    _python(session, "-m", "fuzz", *flags, env=_with_triton(session, TRITON_FOR[arch]))
+    _python(session, "-m", "fuzz", *flags, env=_with(session, triton=TRITON_FOR[arch]))
 
 
 @nox.session
 @_for_each(list(TRITON_FOR))
 def timed_gate(session: nox.Session, arch: str) -> None:
-    """Every kernel's device time against this card's baseline. `-- --record` writes the baseline."""
+    """Every kernel's device time against this GPU's baseline. `-- --record` writes the baseline."""
     flags = ["--arch", arch, "--benchmark-columns", "median,iqr,rounds", *session.posargs]
-    _python(session, "-m", "pytest", "ci/gates/timed.py", *flags, env=_with_triton(session, TRITON_FOR[arch]))
+    _python(session, "-m", "pytest", "ci/gates/timed.py", *flags, env=_with(session, triton=TRITON_FOR[arch]))
 
 
 @nox.session
@@ -107,14 +130,14 @@ def static_gate(session: nox.Session, arch: str) -> None:
     """Every kernel's assembly against this compiler's baseline, as in `tests`. `-- --record` writes the baseline."""
     check = ["pytest", "-q", "ci/tests/gates/test_static_gate.py", "-k", f"baseline and {arch}"]
     command = ["gates.static", arch] if session.posargs == ["--record"] else check + session.posargs
-    _python(session, "-m", *command, env=_with_triton(session, NEWEST_TRITON))
+    _python(session, "-m", *command, env=_with(session, triton=NEWEST_TRITON))
 
 
 @nox.session
 def sanitize(session: nox.Session) -> None:
     """Every Hopper kernel under compute-sanitizer's memcheck, or the tool named after `--`."""
-    env = _with_triton(session, OLDEST_TRITON) | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    _python(session, "-m", "gates.card", "sm90", env=env)
+    env = _with(session, triton=OLDEST_TRITON) | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    _python(session, "-m", "gates.gpu", "sm90", env=env)
     tool = ["--tool", *(session.posargs or ["memcheck"]), "--error-exitcode", "1"]
     session.run("compute-sanitizer", *tool, sys.executable, "ci/sanitize.py", env=env)
 
@@ -122,20 +145,19 @@ def sanitize(session: nox.Session) -> None:
 @nox.session
 @_for_each(AMD)
 def rocjitsu(session: nox.Session, arch: str) -> None:
-    """The card's tests under AMD's simulator. $ROCJITSU holds its command, up to the program to run."""
+    """The GPU's tests under AMD's simulator. $ROCJITSU holds its command, up to the program to run."""
     if not (prefix := shlex.split(os.environ.get("ROCJITSU", ""))):
         session.error("set ROCJITSU to a command such as 'rocjitsu --daemon --config CONFIG.json --'")
-    for command in (["gates.card", arch], ["pytest", "-q", "-m", "gpu and not exhaustive", *session.posargs]):
-        session.run(*prefix, sys.executable, "-m", *command, env=_with_triton(session, NEWEST_TRITON))
+    for command in (["gates.gpu", arch], ["pytest", "-q", "-m", "gpu and not exhaustive", *session.posargs]):
+        session.run(*prefix, sys.executable, "-m", *command, env=_with(session, triton=NEWEST_TRITON))
 
 
 @nox.session
 def reports(session: nox.Session) -> None:
-    """Write every page of reports/ that needs no card, from the kernels and the stored results."""
-    _python(session, "-m", "pip", "install", "--quiet", "matplotlib")
+    """Write every page of reports/ that needs no GPU, from the kernels and the stored results."""
     for command in ("counts.gluon_report", "counts.flydsl_report", "fuzz.report", "benchmarks.hopper --redraw"):
-        _python(session, "-m", *command.split(), env=_with_triton(session, NEWEST_TRITON))
-    _python(session, "-m", "support_report", env=_with_triton(session, NEWEST_TRITON))
+        _python(session, "-m", *command.split(), env=_with(session, triton=NEWEST_TRITON))
+    _python(session, "-m", "support_report", env=_with(session, triton=NEWEST_TRITON))
 
 
 def _torch_pin() -> str:
@@ -165,8 +187,7 @@ import torch, safetensors.torch, narrowgemm as ng
 safetensors.torch.save_file({"proj.weight": torch.randn(48, 96)}, "model.safetensors")
 names = {kernel.name for kernel in ng.backend.kernels()}
 assert {"reference.gemm", "triton.gemm", "gluon.sm90.fp8_mxfp4", "flydsl.gfx950.a8w4"} <= names, names
-from narrowgemm_gluon.sm90.cost import fitted_network
-assert fitted_network().first.size
+assert all(path.is_file() for path in ng._dispatch.registry.shipped_tables())
 """
 
 

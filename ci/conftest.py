@@ -11,4 +11,4 @@ def seeded():
 def machine(request):
     with request.param.running():
         yield request.param
-    torch.cuda.empty_cache()  # other workers share the card, and some tests take tens of GB
+    torch.cuda.empty_cache()  # other workers share the GPU, and some tests take tens of GB

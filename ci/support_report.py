@@ -28,20 +28,20 @@ def _proof(subject, arch):
     if entry and entry["examples"]:
         stale = entry["digest"] != source_digest(subject.kernel.backend, arch)
         return entry["machine"] + f", {verdict(entry)}" * (verdict(entry) != "passed") + ", stale" * stale
-    path = baseline_path(subject, arch)
-    return "compiled" if path.exists() and str(subject) in json.loads(path.read_text()) else "no result"
+    path = results.compiler_of(subject.kernel) and baseline_path(subject, arch)
+    return "compiled" if path and path.exists() and str(subject) in json.loads(path.read_text()) else "no result"
 
 
 def _timed(subject, arch):
     case = Baseline(arch).cases.get(str(subject))
-    return case["card"] + ", stale" * (case["digest"] != source_digest(subject.kernel.backend, arch)) if case else "no"
+    return case["gpu"] + ", stale" * (case["digest"] != source_digest(subject.kernel.backend, arch)) if case else "no"
 
 
 def report():
     rows = [
         [arch, f"`{name}`", _proof(subject, arch), _timed(subject, arch)]
         for arch in COMPUTE_UNITS
-        for name, subject in sorted({subject.kernel.name: subject for subject in subjects(arch, most=1)}.items())
+        for name, subject in sorted({subject.kernel.name: subject for subject in subjects(arch)}.items())
     ]
     return _TEXT.format(tabulate(rows, ["Architecture", "Kernel", "Checked", "Timed"], tablefmt="github"))
 

@@ -10,8 +10,8 @@ permissions:
   contents: read
 
 jobs:
-  card:
+  gpu:
     if: contains(vars.RUNNERS, 'gfx1250')
-    uses: ./.github/workflows/card.yml
+    uses: ./.github/workflows/gpu.yml
     with:
       arch: gfx1250

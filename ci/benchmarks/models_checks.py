@@ -4,7 +4,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import narrowgemm as ng
-from narrowgemm._bench import device_check as _wide_check
 from narrowgemm.backend import GemmKernel, journal
 from narrowgemm.testing import check_gemm, check_quantized
 
@@ -28,9 +27,7 @@ def check_on_cpu(layer, x, y):
 
 def check_on_device(layer, x, y):
     """The same bound in torch's float64, for layers too large for numpy. It trusts the quantizer."""
-    a = quantized_input(layer, x)
-    accumulator = ng.explain(a, layer.weight, bias=layer.bias, out_dtype=y.dtype).accumulator
-    return _wide_check.check_on_device(y, a, layer.weight, accumulator, bias=layer.bias)
+    return check_gemm(y, quantized_input(layer, x), layer.weight, bias=layer.bias)
 
 
 @dataclass

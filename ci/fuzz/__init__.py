@@ -1,6 +1,7 @@
-"""Fuzzing of every registered kernel, on a card or in the emulator. See docs/testing.md."""
+"""Fuzzing of every registered kernel, on a GPU or in the emulator. See docs/testing.md."""
 
-from .cases import GemmCase, QuantizeCase, Stored
 from .checking import reproduce
+from .kinds import CombineCase, GemmCase, LayerCase, QuantizeCase, RouteCase
+from .operands import Stored
 
-__all__ = ["GemmCase", "QuantizeCase", "Stored", "reproduce"]
+__all__ = ["CombineCase", "GemmCase", "LayerCase", "QuantizeCase", "RouteCase", "Stored", "reproduce"]

@@ -1,4 +1,4 @@
-"""Fuzz every registered kernel of one architecture, on its card if that is here and else in the emulator."""
+"""Fuzz every registered kernel of one architecture, on its GPU if that is here and else in the emulator."""
 
 import argparse
 import sys
@@ -24,6 +24,9 @@ def parsed():
     parser.add_argument("--kernels", nargs="+", metavar="GLOB", help="only these; others keep their recorded results")
     parser.add_argument("--seed", type=int, help="picks the variants and the examples (default: 0)")
     parser.add_argument("--examples", type=positive, help="for each variant, in place of the profile's number")
+    parser.add_argument("--variants", type=positive, help="the most for each kernel")
+    parser.add_argument("--routed", action="store_true", help="only the calls that have a routing")
+    parser.add_argument("--seconds", type=float, help="stop after this long, and report what was done")
     parser.add_argument("--jobs", type=positive, help="worker processes (default: 1)")
     parser.add_argument("--shrink-seconds", type=float, help="for each failure (default: 60)")
     parser.add_argument("--patience", type=positive, help="seconds after which an example has hung (default: 600)")

@@ -1,7 +1,8 @@
-"""All of a call's tensors in one buffer of poison, which takes one copy to reach a card and one to come back."""
+"""All of a call's tensors in one buffer of poison, which takes one copy to reach a GPU and one to come back."""
 
 import math
 from contextlib import contextmanager
+from itertools import product
 from typing import NamedTuple
 from unittest import mock
 
@@ -14,7 +15,7 @@ MARGIN = 4096
 OUTPUT_ARRANGEMENTS = ("dense", "padded", "odd", "shifted", "transposed", "stepped")
 INPUT_ARRANGEMENTS = (*OUTPUT_ARRANGEMENTS, "broadcast")
 
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _padded(count):
@@ -53,10 +54,13 @@ class Slot(NamedTuple):
     def on(self, buffer):
         return buffer.view(self.dtype).as_strided(self.shape, self.strides, self.offset)
 
+    def bits(self, buffer):
+        return _bits(self.on(buffer))
+
     def write(self, buffer, value):
         """A broadcast axis takes the first entry's value."""
         first = tuple(slice(None if stride else 1) for stride in self.strides)
-        _bits(self.on(buffer))[first] = _bits(value)[first]
+        self.bits(buffer)[first] = _bits(value)[first]
 
 
 class Arena:
@@ -78,15 +82,15 @@ class Arena:
         """The library's results and scratch come from the buffer's spare end, so they too start as poison."""
         spare, lent = Arena(self.size), []
 
-        def new_empty(_, size, dtype):
-            lent.append(spare.add(dtype, size))
+        def new_empty(like, size, dtype=None):
+            lent.append(spare.add(dtype or like.dtype, size))
             assert spare.size <= len(buffer), "the call allocates more than its plan declares"
             return lent[-1].on(buffer)
 
-        on_card = mock.patch.object(
+        on_gpu = mock.patch.object(
             torch_internals, "empty_on_current_gpu", lambda size, _, dtype: new_empty(None, size, dtype)
         )
-        with on_card, mock.patch.object(torch.Tensor, "new_empty", new_empty):
+        with on_gpu, mock.patch.object(torch.Tensor, "new_empty", new_empty):
             yield lent
 
 
@@ -95,13 +99,15 @@ def room_for(size):
 
 
 def twin(tensor, buffer):
-    """The view of `buffer` that `tensor` is of its copy on a device."""
+    """The view of `buffer` that `tensor` is of its copy on a device. A tensor that lies elsewhere is copied."""
+    if tensor.untyped_storage().nbytes() != len(buffer):
+        return tensor.cpu()
     return Slot(tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()).on(buffer)
 
 
 def check_only_written(slots, before, after):
-    """This destroys the slots' contents in `after`."""
-    for slot in slots:
-        _bits(slot.on(after)).fill_(-1)
+    """This destroys the slots' contents."""
+    for slot, buffer in product(slots, (before, after)):
+        slot.bits(buffer).fill_(-1)
     stray = before.numpy() != after.numpy()
     assert not stray.any(), f"{stray.sum()} bytes outside the outputs were written, from byte {stray.argmax()} on"

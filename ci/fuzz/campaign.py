@@ -1,6 +1,7 @@
 """A whole run on one architecture. Only its workers launch kernels."""
 
 import math
+import random
 import sys
 import time
 from contextlib import closing
@@ -13,16 +14,15 @@ from pathlib import Path
 import torch
 
 from harness.workers import Lost, Workers
-from narrowgemm.backend import GemmKernel, kernels
 
 from . import results
 from .checking import CannotFuzzError, machine_for
+from .kinds import kind_of, subjects
 from .search import Progress, is_usable, search
 from .variants import variants_of
 
 _SHORT_EXAMPLES = 6
 _LONG_EXAMPLES = {"cuda": 6000, "cpu": 2200}
-_GEMM_WEIGHT = 2  # a GEMM variant's examples for each of a quantizer's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,10 @@ class Options:
     arch: str
     profile: str = "short"
     kernels: tuple = ("*",)
+    routed: bool = False
     seed: int = 0
+    variants: int | None = None
+    seconds: float = math.inf
     examples: int | None = None
     jobs: int = 1
     shrink_seconds: float = 60
@@ -47,7 +50,7 @@ def _attempt(function, *arguments, tell):
         return Lost(str(error))
 
 
-def _machine_and_card(arch):
+def _machine_and_gpu(arch):
     machine = machine_for(arch)
     return machine, torch.cuda.get_device_name() if machine.device == "cuda" else None
 
@@ -59,9 +62,15 @@ def _gathered(workers, tasks):
     return [answers[task] for task in tasks]
 
 
+def _sample(variants, options):
+    """At most `options.variants` of them, in their order."""
+    count = min(options.variants or len(variants), len(variants))
+    return [variants[index] for index in sorted(random.Random(options.seed).sample(range(len(variants)), count))]
+
+
 def _searches(plans, chosen, machine, options):
     """Kernels take turns, so that a run cut short has met them all. Variants that share a compile stay together."""
-    weights = {kernel: _GEMM_WEIGHT if isinstance(kernel, GemmKernel) else 1 for kernel in plans}
+    weights = {kernel: kind_of(kernel).weight for kernel in plans}
     share = _LONG_EXAMPLES[machine.device] / sum(weights[kernel] * len(plans[kernel][1]) for kernel in plans)
     queues = []
     for kernel in chosen:
@@ -85,19 +94,24 @@ def _healthy(arch, result):
 def run(options):
     """Each fuzzed kernel's entry, by name."""
     arch, long = options.arch, options.profile == "long"
+    deadline = time.monotonic() + options.seconds
     with closing(Workers(options.jobs, options.patience, partial(_healthy, arch))) as workers:
-        ((machine, card),) = _gathered(workers, [(_machine_and_card, arch)])
-        records = [kernel for kernel in kernels() if kernel.backend != "reference"]
+        ((machine, gpu),) = _gathered(workers, [(_machine_and_gpu, arch)])
+        records = subjects()
         named = [kernel for kernel in records if any(fnmatch(kernel.name, pattern) for pattern in options.kernels)]
         records = records if long and not options.examples else named  # the profile's examples are shared among all
-        planned = _gathered(workers, [(variants_of, kernel.name, arch, options.seed, long) for kernel in records])
-        plans = {kernel: plan for kernel, plan in zip(records, planned, strict=True) if plan[1]}
+        planned = _gathered(
+            workers, [(variants_of, kernel.name, arch, options.seed, long, options.routed) for kernel in records]
+        )
+        plans = {
+            kernel: (configs, _sample(variants, options))
+            for kernel, (configs, variants) in zip(records, planned, strict=True)
+            if variants
+        }
         chosen = [kernel for kernel in named if kernel in plans]
         if not chosen:
             raise CannotFuzzError(f"no kernel for {arch} matches {' or '.join(options.kernels)}")
-        headings = {
-            kernel.name: results.heading(kernel, arch, card, options.profile, options.seed) for kernel in chosen
-        }
+        headings = {kernel.name: results.heading(kernel, arch, gpu, options.profile, options.seed) for kernel in chosen}
         progress = {kernel.name: dict.fromkeys(plans[kernel][1], Progress()) for kernel in chosen}
         path = options.output and options.output / f"{arch}.json"
 
@@ -111,7 +125,7 @@ def run(options):
             return entries
 
         last_saved = 0
-        for (_, variant, *_), message in workers.run(_searches(plans, chosen, machine, options)):
+        for (_, variant, *_), message in workers.run(_searches(plans, chosen, machine, options), deadline=deadline):
             states = progress[variant.witness.kernel]
             state = states[variant] = _updated(states[variant], message)
             if state.finished and state.error:

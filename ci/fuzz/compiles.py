@@ -1,40 +1,30 @@
-"""Which kernels a plan needs compiled, told without compiling."""
-
-from narrowgemm.backend import GemmProblem
+"""Which kernels a plan needs compiled, told without compiling. Alignments are traits, and so need no telling apart."""
 
 
-def _unaligned(problem):
-    if isinstance(problem, GemmProblem):
-        a, w = problem.a, problem.w
-        views = {"a": a.data, "a_scale": a.scale, "w": w.data, "w_scale": w.scale}
-        views |= {"bias": problem.epilogue.bias, "out": problem.out}
-    else:
-        views = {"x": problem.x, "data": problem.out.data, "scale": problem.out.scale}
-    return {name for name, view in views.items() if view and not view.aligned}
-
-
-def _specialized(value, unaligned):
+def _specialized(value):
     """Triton tells apart 1, multiples of 16 and other integers, inside tuples too."""
     if isinstance(value, tuple):
-        return tuple(_specialized(item, unaligned) for item in value)
+        return tuple(map(_specialized, value))
     if isinstance(value, int):
         return value == 1, value % 16 == 0
     if hasattr(value, "block"):
         return value.pointer.dtype, value.block
-    return value and (value.dtype, value.name in unaligned)
+    return getattr(value, "dtype", type(value))
 
 
-def _key(launch, unaligned):
+def _key(launch):
+    """None for a launch that is neither FlyDSL's nor Triton's."""
     if hasattr(launch, "variant"):
         return launch.build, launch.variant
+    if not hasattr(launch, "function"):
+        return None
     arguments = (
-        value if parameter.is_constexpr else _specialized(value, unaligned)
+        value if parameter.is_constexpr else _specialized(value)
         for parameter, value in zip(launch.function.params, launch.arguments, strict=True)
         if not parameter.do_not_specialize
     )
     return launch.function.fn, *arguments, *launch.options.items()
 
 
-def compiles(choice):
-    unaligned = _unaligned(choice.problem)
-    return {_key(launch, unaligned) for launch in choice.plan.launches}
+def compiles(choices):
+    return {_key(launch) for choice in choices for launch in choice.plan.launches}

@@ -15,7 +15,7 @@ def is_split(config):
 
 
 class Edges(NamedTuple):
-    """A tile's extent along M and N, one step of its loop over K, and the steps that it holds in flight."""
+    """A tile's extent along M and N, what one iteration takes of K, and the iterations that it holds in flight."""
 
     m: int
     n: int
@@ -28,11 +28,11 @@ class Edges(NamedTuple):
 
     @staticmethod
     def of(tile):
-        fields = getattr(tile, "__dict__", {})
+        fields = tile._asdict() if hasattr(tile, "_asdict") else getattr(tile, "__dict__", {})
 
         def first(*names, default):
             return next((fields[name] for name in names if name in fields), default)
 
         m, n = first("m", "columns", "rows", default=128), first("n", default=128)
-        k = first("runs", "blocks", "steps", default=1) * first("k", "run", default=32 if "blocks" in fields else 128)
+        k = first("runs", "blocks", "k_tiles", default=1) * first("k", "run", default=32 if "blocks" in fields else 128)
         return Edges(*((n, m) if fields.get("swapped") else (m, n)), k, first("stages", "buffers", default=1))

@@ -18,6 +18,7 @@ _INTRODUCTION = """# Fuzzing
 
 An example is a distinct call that launched the kernel and passed every check. Empty calls, which have a size of zero
 and launch nothing, are counted apart. A config is a tile with K whole or split. A stale result is of older source.
+`moe` is the whole experts layer, on the kernels that dispatch picks.
 """
 
 
@@ -29,7 +30,7 @@ def verdict(entry):
 
 
 def table(arch, entries):
-    counts = ("examples", "empty_examples", "variants")
+    counts = ("examples", "routed_examples", "empty_examples", "variants")
     rows = [
         [
             f"`{name}`",
@@ -41,7 +42,7 @@ def table(arch, entries):
         for name, entry in entries.items()
     ]
     total = ["All", *(sum(entry[count] for entry in entries.values()) for count in counts)]
-    headers = ["Kernel", "Examples", "Empty", "Variants", "Configs reached", "Format pairs", "Result"]
+    headers = ["Kernel", "Examples", "With a routing", "Empty", "Variants", "Configs reached", "Format pairs", "Result"]
     return tabulate([*rows, total], headers, tablefmt="github")
 
 
@@ -53,7 +54,7 @@ def _section(arch):
     def every(key):
         return " and ".join(sorted({str(entry[key]) for entry in entries.values() if entry[key] is not None}))
 
-    where = f"On hardware: {every('card')}" if every("card") else "Emulated"
+    where = f"On hardware: {every('gpu')}" if every("gpu") else "Emulated"
     method = f"{where}, with {every('compiler')}. Profile {every('profile')}, seed {every('seed')}, {every('date')}."
     return f"## {arch}\n\n{method}\n\n{table(arch, entries)}\n"
 

@@ -18,19 +18,20 @@ def reproducer(case, arch):
 
 
 def compiler_of(kernel):
-    compiler = _COMPILERS[kernel.backend]
-    return f"{compiler} {import_module(compiler.lower()).__version__}"
+    """None for a back end that lies outside this repository."""
+    compiler = _COMPILERS.get(kernel.backend)
+    return compiler and f"{compiler} {import_module(compiler.lower()).__version__}"
 
 
-def heading(kernel, arch, card, profile, seed):
+def heading(kernel, arch, gpu, profile, seed):
     return {
         "backend": kernel.backend,
         "digest": source_digest(kernel.backend, arch),
         "date": datetime.now(UTC).date().isoformat(),
         "profile": profile,
         "seed": seed,
-        "machine": "hardware" if card else "emulated",
-        "card": card,
+        "machine": "hardware" if gpu else "emulated",
+        "gpu": gpu,
         "compiler": compiler_of(kernel),
     }
 
@@ -41,6 +42,7 @@ def tally(configs, progress, arch):
     failures = [(state.failed or variant.witness, state.error) for variant, state in progress.items() if state.error]
     return {
         "examples": sum(state.examples for state in progress.values()),
+        "routed_examples": sum(state.examples for variant, state in progress.items() if variant.witness.routing),
         "empty_examples": sum(state.empty_examples for state in progress.values()),
         "variants": len(progress),
         "variants_finished": sum(state.finished for state in progress.values()),

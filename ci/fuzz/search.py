@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 
 from narrowgemm_formats import DoesNotFitError
 
-from .cases import Case
-from .checking import check, choice_for
+from .checking import check, choices_for
 from .compiles import compiles
-from .draws import emptied, with_data, with_sizes
+from .kinds.base import Case
 
 _REDRAWS = 16
-_CHOICES = 8 + 20 * _REDRAWS
+_CHOICES = 10 + 24 * _REDRAWS
 _ONE_EMPTY_IN = 32
 
 
@@ -43,21 +42,21 @@ class _FoundError(Exception):
 
 def cases(variant, arch):
     """Each choice is a byte, which shrinks to the first option. A draw for each would cost more than the check."""
-    witness, compiled = variant.witness, compiles(choice_for(variant.witness, arch))
+    witness, compiled = variant.witness, compiles(choices_for(variant.witness, arch))
 
-    def decoded(choices):
-        remaining = iter(choices)
+    def decoded(picks):
+        remaining = iter(picks)
 
         def choose(options):
             return options[next(remaining) * len(options) >> 8]
 
         def fits(case):
-            return (choice := choice_for(case, arch)) and compiles(choice) <= compiled
+            return (choices := choices_for(case, arch)) and compiles(choices) <= compiled
 
-        case = with_data(choose, witness)
+        case = witness.refilled(choose)
         if choose(range(_ONE_EMPTY_IN)) == _ONE_EMPTY_IN // 2:
-            return emptied(choose, case)
-        drawn = (with_sizes(choose, case, variant.edges, arch) for _ in range(_REDRAWS))
+            return case.emptied(choose)
+        drawn = (case.resized(choose, variant.edges, arch) for _ in range(_REDRAWS))
         if variant.narrowest:
             drawn = (replace(case, m=sized.m, batch=sized.batch) for sized in drawn)
         return next(filter(fits, drawn), case)
@@ -66,7 +65,7 @@ def cases(variant, arch):
 
 
 def is_usable(machine):
-    """After an illegal access, every later call on a card fails until the process ends."""
+    """After an illegal access, every later call on a GPU fails until the process ends."""
     try:
         torch.zeros(1).to(machine.device).cpu()
     except RuntimeError:

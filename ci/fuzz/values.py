@@ -7,10 +7,9 @@ import torch
 
 import narrowgemm as ng
 from harness.inputs import ties
+from harness.usages import FLOATS
 from narrowgemm._tensor.dtypes import STORAGE
 from narrowgemm_formats import ELEMENTS, pack_nibbles
-
-from .cases import FLOATS
 
 GEMM_VALUES = ("exact", "gaussian", "codes", "extreme")
 GEMM_SPECIALS = (
@@ -92,7 +91,15 @@ def gemm_operand(random, kind, shape, values, side=0, special=None):
             data[at[:-1]] = 0
         else:
             data[at] = 0x7C if (special, element.name) == ("inf", "e5m2") else element.nan_code
-    return ng.QTensor(torch.from_numpy(data).view(STORAGE[format.element]), scale, format)
+    reach = 1 if values == "exact" else int(ELEMENTS[format.element].largest)
+    zero_point = random.integers(-reach - (reach > 1), reach + 1, scale.shape, np.int8) if format.zero_point else None
+    return ng.QTensor(
+        torch.from_numpy(data).view(STORAGE[format.element]),
+        scale,
+        format,
+        zero_point=None if zero_point is None else torch.from_numpy(zero_point),
+        global_scale=torch.tensor([0.5 if values == "exact" else 0.37]) if format.global_scale else None,
+    )
 
 
 def quantizer_input(random, kind, shape, format, values, special):

@@ -23,9 +23,14 @@ def _compiled(launch, arch):
     return compiled.asm["amdgcn"], compiled.metadata.shared
 
 
+def compiled_subjects(arch):
+    """Those whose compiler is known. A back end that lies outside this repository has no baseline here."""
+    return [subject for subject in subjects(arch) if compiler_of(subject.kernel)]
+
+
 def measure(subject, arch):
     """Of the first launch of the kernel's own choice of config."""
-    problem = subject.problem(arch)
+    problem = subject.problem
     assembly, lds = _compiled(subject.kernel.plan(problem, subject.kernel.configs(problem)[0]).launches[0], arch)
     counts = count(assembly)
     figures = {"spills": counts.spills, "vgprs": counts.vgprs, "lds_bytes": lds}
@@ -56,7 +61,7 @@ def judge(subject, arch, figures):
 
 def record(arch):
     files = defaultdict(dict)
-    for subject in subjects(arch, most=1):
+    for subject in compiled_subjects(arch):
         files[baseline_path(subject, arch)][str(subject)] = measure(subject, arch)
     FOLDER.mkdir(exist_ok=True)
     for path, cases in files.items():

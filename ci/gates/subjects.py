@@ -1,34 +1,26 @@
-"""Which kernels an architecture has, and on which formats the gates take each."""
+"""Which kernels an architecture has, and on which cases the gates take each."""
 
-from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
-from fuzz.survey import declines_for_compiler
-from harness import gemm_problem, quantize_problem
-from narrowgemm._bench.cases import FLOATS, Case
-from narrowgemm._dispatch.registry import find_layout
-from narrowgemm.backend import GemmKernel, kernels
-from narrowgemm_formats import FORMATS, Format
+from harness.problems import combine_problem, quantize_problem, route_problem
+from harness.usages import COMMON_PAIRS, GATE, KNOWN_FORMATS, NoCompilerError, accepts, gemm_usages, gpu_kernels
+from narrowgemm._bench.cases import Case
+from narrowgemm.backend import GemmKernel, Normalization, QuantizeKernel, RouteKernel
+from narrowgemm_formats import Format
 
 REPORTS = Path(__file__).parents[2] / "reports"
 
-_COMMON_PAIRS = [
-    ("fp8_row", "fp8_row"),
-    ("fp8_group128", "fp8_block128"),
-    ("int8_row", "int8_row"),
-    ("bfloat16", "mxfp4"),
-    ("mxfp8", "mxfp4"),
-    ("fp8_row", "mxfp4"),
-    ("bfloat16", "int4_group128"),
-    ("fp8_row", "int4_group128"),
-    ("mxfp4", "mxfp4"),
-]
-_COMMON_FORMATS = ["mxfp4", "fp8_row", "fp8_group128"]
-_GEMM_SIZES = {"decode": (16, 4096, 4096), "prefill": (2000, 4096, 4096)}
-_QUANTIZER_SIZES = {"prefill": (4096, 0, 7168)}
+_COMMON_FORMATS = ("mxfp4", "fp8_row", "fp8_group128")
+_GEMM_ROWS, _GEMM_N, _GEMM_K = (16, 2000), 4096, 4096
+_QUANTIZER_ROWS, _QUANTIZER_K = 4096, 7168
+_LAYER_TOKENS = (16, 2000)
+_LAYER = {"n": 768, "k": 2048, "experts": 128, "top_k": 8}  # Qwen3-30B's
+_FUSIONS = (
+    {"residual": True, "norm": Normalization("rms", 1e-6), "norm_weight": True},
+    {"gate": GATE},
+    {"multiplier": True, "hadamard": 32},
+)
 
 
 class GateError(Exception):
@@ -36,49 +28,80 @@ class GateError(Exception):
 
 
 class Subject(NamedTuple):
+    """The timed gate runs `case` with the kernel pinned. The static gate compiles `problem`, its share of that."""
+
     kernel: object
     case: Case
+    problem: object = None
 
     def __str__(self):
         return f"{self.kernel.name}: {self.case}"
 
-    def problem(self, arch):
-        kernel, case = self
-        if not case.weights:
-            return quantize_problem(arch, case.activations, case.m, case.k)
-        a = FLOATS.get(case.activations, case.activations)
-        a_layout = "plain" if isinstance(a, torch.dtype) else _layout(kernel.activation_layouts, a)
-        w_layout = _layout(kernel.weight_layouts, case.weights)
-        layouts = {"a_layout": a_layout, "w_layout": w_layout}
-        return a_layout and w_layout and gemm_problem(arch, a, case.weights, case.m, case.n, case.k, **layouts)
+
+def _by_pair(usages):
+    """The first of each pair of formats."""
+    seen = set()
+    for usage in usages:
+        if (usage.a, usage.w) not in seen:
+            seen.add((usage.a, usage.w))
+            yield usage
 
 
-def _layout(layouts, format):
-    return next((name for name in layouts if not find_layout(name).rejects(Format.of(format), (4096, 4096))), None)
+def _chosen(usages, thorough):
+    """One pair of formats, or if `thorough` two common ones, one with zero points and one with a global scale."""
+    usages = _by_pair(usages)
+    if (first := next(usages, None)) is None or not thorough:
+        return [first] if first else []
+    others = list(usages)
+    common = [usage for usage in others if (usage.a, usage.w) in COMMON_PAIRS]
+    floats = [usage for usage in others if usage.a == "bfloat16"]
+    rare = ([usage for usage in floats if getattr(Format.of(usage.w), part)] for part in ("zero_point", "global_scale"))
+    return [first, *common[:1], *(found[0] for found in rare if found)]
 
 
-def _accepts(subject, arch):
-    problem = subject.problem(arch)
-    reason = subject.kernel.declines(problem) if problem else "no layout holds it"
-    if declines_for_compiler(reason):
-        raise GateError(f"{subject.kernel.name} declines for its compiler: {reason}")
-    return reason is None
+def _gemm_subjects(kernel, arch, thorough):
+    for usage in _chosen(gemm_usages(kernel, arch, ["dense"], [False]), thorough):
+        for m in _GEMM_ROWS:
+            yield Subject(kernel, Case(usage.a, usage.w, m, _GEMM_N, _GEMM_K), usage.problem(arch, m, _GEMM_N, _GEMM_K))
+    for usage in _chosen(gemm_usages(kernel, arch, ["gather"], [True]), thorough=False):
+        for tokens in _LAYER_TOKENS:
+            case = Case(usage.a, usage.w, tokens, **_LAYER)
+            routing = {"experts": case.experts, "top_k": case.top_k}
+            yield Subject(kernel, case, usage.problem(arch, tokens * case.top_k, 2 * case.n, case.k, **routing))
 
 
-def _subjects_of(kernel, arch, most):
-    if isinstance(kernel, GemmKernel):
-        common, rare, sizes = _COMMON_PAIRS, product([*FORMATS, *FLOATS], FORMATS), _GEMM_SIZES
-    else:
-        common, rare, sizes = product(_COMMON_FORMATS, [""]), product(FORMATS, [""]), _QUANTIZER_SIZES
+def _quantizer_subjects(kernel, arch, thorough):
+    def accepted(formats, **steps):
+        options = tuple(name for name in steps if name != "norm_weight")
+        for format in formats:
+            if accepts(kernel, problem := quantize_problem(arch, format, _QUANTIZER_ROWS, _QUANTIZER_K, **steps)):
+                yield Subject(kernel, Case(format, "", _QUANTIZER_ROWS, 0, _QUANTIZER_K, options=options), problem)
 
-    def accepted(pairs):
-        return [pair for pair in pairs if _accepts(Subject(kernel, Case(*pair, *sizes["prefill"])), arch)]
+    plain = list(accepted(_COMMON_FORMATS))[: 1 + thorough] or list(accepted(KNOWN_FORMATS))[:1]
+    fused = [subject for steps in _FUSIONS for subject in list(accepted(_COMMON_FORMATS, **steps))[:1]]
+    rare = list(accepted(["nvfp4", "int4:float32:1x128:zero_point"]))
+    return plain + fused + rare if thorough else plain + fused[:1]
 
-    pairs = accepted(common)[:most] or accepted(rare)[:1]
-    return [Subject(kernel, Case(*pair, *size)) for pair in pairs for size in sizes.values()]
+
+def _routing_subjects(kernel, arch, thorough):
+    """These are timed as part of a layer."""
+    for tokens in _LAYER_TOKENS:
+        case = Case("fp8_row", "mxfp4", tokens, **_LAYER)
+        sizes = (arch, tokens, case.top_k, case.experts)
+        problem = route_problem(*sizes) if isinstance(kernel, RouteKernel) else combine_problem(*sizes, case.k)
+        yield from [Subject(kernel, case, problem)] * accepts(kernel, problem)
 
 
-def subjects(arch, most):
-    """Each kernel on up to `most` pairs of formats; a GEMM both at decode and at prefill."""
-    found = [_subjects_of(kernel, arch, most) for kernel in kernels() if kernel.backend != "reference"]
-    return [subject for group in found for subject in group]
+def subjects(arch, thorough=False):
+    """Each kernel on one case of each sort, both at decode and at prefill. `thorough` adds formats and fused steps."""
+    makers = {GemmKernel: _gemm_subjects, QuantizeKernel: _quantizer_subjects, object: _routing_subjects}
+    try:
+        return [
+            subject
+            for kernel in gpu_kernels()
+            for subject in next(make for kind, make in makers.items() if isinstance(kernel, kind))(
+                kernel, arch, thorough
+            )
+        ]
+    except NoCompilerError as error:
+        raise GateError(str(error)) from None

@@ -1,4 +1,4 @@
-"""Where a kernel test can run: on the card in this machine, or in the emulator."""
+"""Where a kernel test can run: on the GPU in this machine, or in the emulator."""
 
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -29,11 +29,11 @@ class Machine(NamedTuple):
 
 
 def on(*targets):
-    """Parameters for the `machine` fixture: each target's card if it is here, else its emulator if it has one."""
+    """Parameters for the `machine` fixture: each target's GPU if it is here, else its emulator if it has one."""
     parameters = []
     for target in targets:
         if target == cuda_target() or target == "sm90":
-            absent = pytest.mark.skipif(target != cuda_target(), reason=f"needs an {target} card")
+            absent = pytest.mark.skipif(target != cuda_target(), reason=f"needs an {target} GPU")
             marks = [pytest.mark.gpu, absent, *([pytest.mark.sm90] if target == "sm90" else [])]
             parameters.append(pytest.param(Machine(target, "cuda"), id=target, marks=marks))
         else:

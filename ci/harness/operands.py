@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import narrowgemm as ng
-from narrowgemm._tensor.dtypes import STORAGE
-from narrowgemm_formats import ELEMENTS, pack_nibbles
+from narrowgemm._bench import checks
 
 POISON = 0xFF  # a NaN in every float and scale type
 
@@ -24,15 +23,7 @@ def random_operand(kind, shape, device="cpu"):
 
 def exact_operand(kind, shape, device="cpu"):
     """Elements -1, 0 or 1 under scales 1 or 2, so that every sum is exact in every accumulator."""
-    values = torch.randint(-1, 2, shape).float()
-    if isinstance(kind, torch.dtype):
-        return values.to(kind).to(device)
-    format = ng.Format.of(kind)
-    codes = ELEMENTS[format.element].encode(values.numpy())
-    data = torch.from_numpy(pack_nibbles(codes) if format.per_byte == 2 else codes).view(STORAGE[format.element])
-    exponents = torch.randint(0, 2, format.scale_shape(shape))
-    scale = (exponents + 127 if format.scale == "e8m0" else torch.exp2(exponents)).to(STORAGE[format.scale])
-    return ng.QTensor.from_parts(data, scale, format).to(device)
+    return checks.exact_operand(kind, shape, torch.device("cpu"), int(torch.randint(1 << 30, ()))).to(device)
 
 
 @dataclass
@@ -44,7 +35,9 @@ class Guarded:
 
     def check_and_poison(self):
         """Assert that nothing outside the tensor was written. This destroys the tensor's contents."""
-        self.tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[self.tensor.element_size()]).fill_(-1)
+        self.tensor.view(
+            {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[self.tensor.element_size()]
+        ).fill_(-1)
         stray = (self.buffer != POISON).nonzero()
         assert len(stray) == 0, f"{len(stray)} bytes outside the tensor were written"
 
@@ -66,6 +59,5 @@ def guarded(shape, dtype, device, arrangement="dense"):
 def guarded_operand(value, arrangement="dense"):
     """A copy of a tensor or QTensor with poison all round it, so that a stray read spoils the result."""
     if isinstance(value, ng.QTensor):
-        data, scale = (guarded_operand(part, arrangement) for part in (value.data, value.scale))
-        return ng.QTensor.from_parts(data, scale, value.format, layout=value.layout, shape=value.shape)
+        return value.map(lambda part: guarded_operand(part, arrangement))
     return guarded(value.shape, value.dtype, value.device, arrangement).tensor.copy_(value)

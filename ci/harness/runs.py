@@ -9,13 +9,16 @@ from narrowgemm.testing import check_gemm, check_quantized
 from .operands import guarded
 
 
-def checked_gemm(kernel, a, w, *, config=None, out_dtype=torch.bfloat16, out_arrangement="dense", **options):
+def checked_gemm(
+    kernel, a, w, *, config=None, out_dtype=torch.bfloat16, out_arrangement="dense", accumulator=None, **options
+):
     """Asserts that `kernel` ran, wrote nothing outside `out`, and kept every element within its bound."""
-    shape = (*torch.broadcast_shapes(a.shape[:-2], w.shape[:-2]), a.shape[-2], w.shape[-2])
+    leading = () if options.get("offsets") is not None else torch.broadcast_shapes(a.shape[:-2], w.shape[:-2])
+    shape = (*leading, a.shape[-2], w.shape[-2] // (2 if options.get("gate") else 1))
     out = guarded(shape, out_dtype, w.device, out_arrangement)
     with pin(kernel, config), journal() as ran:
         y = ng.gemm(a, w, out=out.tensor, **options).clone()
-        check_gemm(y, a, w, out=out.tensor, **options)
+        check_gemm(y, a, w, out=out.tensor, accumulator=accumulator, **options)
     assert [choice.kernel.name for choice in ran] == [kernel]
     out.check_and_poison()
     return y

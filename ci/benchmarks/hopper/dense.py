@@ -61,7 +61,7 @@ class Dense(Job):
                 check_exact(ng.gemm(exact_a, exact_prepared, **options), exact_a, exact_w)
             tuned_kernels(choices)
             expected = values_of(a, torch.bfloat16) @ values_of(w, torch.bfloat16).T
-            check_near(ng.gemm(a, copies[0], **options), expected, 0.02)
+            check_near(ng.gemm(a, copies[0], **options), expected)
             return [partial(ng.gemm, a, copy, **options) for copy in copies[: max(2, self._most_calls(case))]]
 
         return calls

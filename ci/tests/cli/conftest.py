@@ -10,9 +10,9 @@ def table(tmp_path):
 
 
 @pytest.fixture
-def card(monkeypatch, table):
-    with stand_in.installed(monkeypatch, table) as card:
-        yield card
+def gpu(monkeypatch, table):
+    with stand_in.installed(monkeypatch, table) as gpu:
+        yield gpu
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""A card for machines that have none: the CPU, with a clock that each config of two stand-in kernels advances."""
+"""A GPU for machines that have none: the CPU, with a clock that each config of its stand-in kernels advances."""
 
 import contextlib
 import random
@@ -16,16 +16,17 @@ from narrowgemm._bench.store import forget_choices
 from narrowgemm._dispatch import registry, running, settings
 from narrowgemm.backend import Backend, Plan
 
-NAME, TARGET, PROCESSORS = "stand-in card", "sm90", 12
+NAME, TARGET, PROCESSORS = "stand-in GPU", "sm90", 12
 
 
 @dataclass
-class Card:
+class Gpu:
     """`costs` has each config's microseconds, best guess first. `faults` has what a config does in place of its job."""
 
     costs: dict = field(default_factory=lambda: {"guess": 10.0, "fast": 8.0, "slow": 20.0})
     faults: dict = field(default_factory=dict)
     invariant: tuple = ("guess", "slow")
+    accumulator: str = "float32"
     matmul: float = 25.0
     noise: float = 0.0
     clock: float = 0.0
@@ -49,32 +50,35 @@ class Card:
 class _Kernel:
     backend, rank = "gluon", 100
 
-    def __init__(self, card):
-        self.card = card
+    def __init__(self, gpu):
+        self.gpu = gpu
 
     def rejects(self, problem):
         return "K is 13" if getattr(problem, "k", None) == 13 else None
 
     def configs(self, problem):
-        return list(self.card.invariant if getattr(problem, "batch_invariant", False) else self.card.costs)
+        return list(self.gpu.invariant if getattr(problem, "batch_invariant", False) else self.gpu.costs)
 
     def plan(self, problem, config):
         [compute], results = super().plan(problem, None).launches, {}
 
         def work(tensors):
-            """The reference is slow, and every call of a plan here has the same inputs."""
-            written = [tensors[name].view(torch.uint8) for name in ("out", "data", "scale") if name in tensors]
-            if not results:
+            """The reference is slow, and most calls of a plan here have the same inputs."""
+            names = ("out", "data", "scale", "zero_point")
+            written = [tensors[name].view(torch.uint8) for name in names if name in tensors]
+            read = (tensor for name, tensor in tensors.items() if name not in (*names, "scratch"))
+            key = tuple(tensor.contiguous().view(torch.uint8).numpy().tobytes() for tensor in read)
+            if key not in results or not written or "residual" in tensors:
                 compute(tensors)
-                results.update(enumerate(tensor.clone() for tensor in written))
-            for tensor, result in zip(written, results.values(), strict=True):
+                results[key] = [tensor.clone() for tensor in written]
+            for tensor, result in zip(written, results[key], strict=True):
                 tensor.copy_(result.view(tensor.shape))
 
         def launch(tensors):
             assert tensors["scratch"].numel() == 64
-            self.card.launched.append((config, tensors.get("w", tensors.get("x")).data_ptr()))
-            fault = self.card.faults.get(config)
-            self.card.spend(self.card.costs[config], partial(fault, work, tensors) if fault else partial(work, tensors))
+            self.gpu.launched.append((config, tensors.get("w", tensors["scratch"]).data_ptr()))
+            fault = self.gpu.faults.get(config)
+            self.gpu.spend(self.gpu.costs[config], partial(fault, work, tensors) if fault else partial(work, tensors))
 
         return Plan((launch,), {"scratch": 64})
 
@@ -83,37 +87,45 @@ class _Gemm(_Kernel, reference.ReferenceGemm):
     name = "stand_in.gemm"
 
     def accumulator(self, problem, config):
-        return "float32"
+        return "hopper_fp8_fast" if problem.fast_accum else self.gpu.accumulator
 
 
 class _Quantize(_Kernel, reference.ReferenceQuantize):
     name = "stand_in.quantize"
 
 
+class _Route(_Kernel, reference.ReferenceRoute):
+    name = "stand_in.route"
+
+
+class _Combine(_Kernel, reference.ReferenceCombine):
+    name = "stand_in.combine"
+
+
 class _Graph:
-    def __init__(self, card):
-        self.card, self.work = card, []
+    def __init__(self, gpu):
+        self.gpu, self.work = gpu, []
 
     def capture_begin(self):
-        self.card.capturing = self.work
+        self.gpu.capturing = self.work
 
     def capture_end(self):
-        self.card.capturing = None
+        self.gpu.capturing = None
 
     def replay(self):
-        start = self.card.clock + 0.01
+        start = self.gpu.clock + 0.01
         for work in self.work:
             work()
-        self.card.clock += 0.01
-        self.card.clock += (self.card.clock - start) * random.uniform(0, self.card.noise)
+        self.gpu.clock += 0.01
+        self.gpu.clock += (self.gpu.clock - start) * random.uniform(0, self.gpu.noise)
 
 
 class _Event:
-    def __init__(self, card, enable_timing):
-        self.card, self.synchronize = card, card.synchronize
+    def __init__(self, gpu, enable_timing):
+        self.gpu, self.synchronize = gpu, gpu.synchronize
 
     def record(self):
-        self.at = self.card.clock
+        self.at = self.gpu.clock
 
     def elapsed_time(self, end):
         return (end.at - self.at) / 1e3
@@ -121,15 +133,18 @@ class _Event:
 
 @contextlib.contextmanager
 def installed(monkeypatch, table, shipped=()):
-    card, cpu = Card(), torch.device("cpu")
+    gpu, cpu = Gpu(), torch.device("cpu")
     properties = SimpleNamespace(name=NAME, total_memory=1 << 32, multi_processor_count=PROCESSORS)
-    backends = (reference.BACKEND, Backend((_Gemm(card), _Quantize(card)), tables=shipped))
+    backends = (
+        reference.BACKEND,
+        Backend(tuple(kind(gpu) for kind in (_Gemm, _Quantize, _Route, _Combine)), tables=shipped),
+    )
     for name, stand_in in {
-        "CUDAGraph": partial(_Graph, card),
-        "Event": partial(_Event, card),
+        "CUDAGraph": partial(_Graph, gpu),
+        "Event": partial(_Event, gpu),
         "mem_get_info": lambda: (1, 1),
         "stream": contextlib.nullcontext,
-        "synchronize": card.synchronize,
+        "synchronize": gpu.synchronize,
         "current_device": lambda: 0,
         "get_device_properties": lambda device: properties,
     }.items():
@@ -137,18 +152,18 @@ def installed(monkeypatch, table, shipped=()):
     for module in (settings, running, machine):
         monkeypatch.setattr(module, "device_target", lambda device: ng.backend.Target(TARGET, PROCESSORS))
     matmul = torch.matmul
-    monkeypatch.setattr(torch, "matmul", lambda a, b: card.spend(card.matmul) or matmul(a, b))
+    monkeypatch.setattr(torch, "matmul", lambda a, b: gpu.spend(gpu.matmul) or matmul(a, b))
     monkeypatch.setattr(machine, "_gpu", lambda: cpu)
-    monkeypatch.setattr(_timing, "_side_stream", lambda device: card)
+    monkeypatch.setattr(_timing, "_side_stream", lambda device: gpu)
     monkeypatch.setattr(_timing, "_ballast", lambda device: torch.zeros(1))
-    monkeypatch.setattr(_timing, "_ROTATED_BYTES", 1)
+    monkeypatch.setattr(_timing, "_ROTATED_BYTES", {"cuda": 1, "hip": 1})
     monkeypatch.setattr(registry, "_backends", lambda: backends)
     monkeypatch.setenv("NARROWGEMM_TABLE", str(table))
     random.seed(0)
     registry.kernels.cache_clear()
     forget_choices()
     try:
-        yield card
+        yield gpu
     finally:
         registry.kernels.cache_clear()
         forget_choices()

@@ -1,4 +1,4 @@
-"""`narrowgemm bench` on a stand-in card and in the emulator."""
+"""`narrowgemm bench` on a stand-in GPU and in the emulator."""
 
 import csv
 import sys
@@ -16,9 +16,9 @@ def results(path):
     return list(csv.DictReader(path.open()))
 
 
-def test_it_times_dispatchs_config_beside_the_peers(card, command, tmp_path):
+def test_it_times_dispatchs_config_beside_the_peers(gpu, command, tmp_path):
     status, out, _ = command(f"{BENCH} -m 1 7 --output", tmp_path / "times.csv")
-    assert (status, out.count("stand_in.gemm"), "stand-in card" in out) == (0, 2, True)
+    assert (status, out.count("stand_in.gemm"), "stand-in GPU" in out) == (0, 2, True)
     found = [
         (row["m"], row["config"], row["microseconds"], row["bf16 matmul"], row["ratio"])
         for row in results(tmp_path / "times.csv")
@@ -26,33 +26,44 @@ def test_it_times_dispatchs_config_beside_the_peers(card, command, tmp_path):
     assert found == [(m, "guess", "10.0", "25.0", "2.5") for m in "17"]
 
 
-def test_it_times_a_tuned_row(card, command, tmp_path):
+def test_it_times_a_tuned_row(gpu, command, tmp_path):
     command("tune -a fp8_row -w mxfp4 -n 32 -k 64 -m 7")
     command(f"{BENCH} -m 7 --no-peers --output", tmp_path / "times.csv")
     [row] = results(tmp_path / "times.csv")
     assert (row["config"], row["microseconds"], "ratio" in row) == ("fast", "8.0", False)
 
 
-def test_a_quantizer_is_timed_beside_a_copy(card, command):
+def test_a_quantizer_is_timed_beside_a_copy(gpu, command):
     status, out, _ = command("bench --quantize -a mxfp4 -m 8 -k 64")
     assert (status, "stand_in.quantize" in out, "copy" in out.splitlines()[0]) == (0, True, True)
 
 
 @pytest.mark.parametrize("right", [True, False])
-def test_an_installed_peer_is_timed_only_if_it_computes_the_product(card, command, monkeypatch, right):
+def test_an_installed_peer_is_timed_only_if_it_computes_the_product(gpu, command, monkeypatch, right):
     multiply = aiter.gemm_a8w8 if right else lambda *operands, dtype: -aiter.gemm_a8w8(*operands)
     monkeypatch.setitem(sys.modules, "aiter", SimpleNamespace(gemm_a8w8=multiply, __spec__=ModuleSpec("aiter", None)))
     status, out, errors = command("bench -a int8_row -w int8_row -m 4 -n 32 -k 64")
     assert (status, "AITER" in out, "AITER refuses it: 4 of 4 rows are off" in errors) == (0, right, not right)
 
 
-def test_a_wrong_result_gets_no_time(card, command):
-    card.faults["guess"] = lambda work, tensors: (work(tensors), tensors["out"][6:].zero_())
+@pytest.mark.parametrize("mode", ["fp8_row -w fp8_row", "fp8_group128 -w fp8_block128", "mxfp4 -w mxfp4"])
+def test_aiters_preshuffled_gemms_are_called_with_its_layouts(gpu, command, monkeypatch, mode):
+    """Our AITER front takes what AITER takes, so it stands in for it."""
+    modules = {"aiter": aiter, "aiter.ops.shuffle": aiter}
+    modules["aiter.utility.fp4_utils"] = SimpleNamespace(e8m0_shuffle=aiter.shuffle_scale)
+    for name, module in modules.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    status, out, errors = command(f"bench -a {mode} -m 4 -n 128 -k 256")
+    assert (status, "AITER preshuffled" in out, "AITER preshuffled refuses" in errors) == (0, True, False)
+
+
+def test_a_wrong_result_gets_no_time(gpu, command):
+    gpu.faults["guess"] = lambda work, tensors: (work(tensors), tensors["out"][6:].zero_())
     status, out, errors = command(f"{BENCH} -m 1 7")
     assert (status, out.count("stand_in.gemm"), "M=7" in errors) == (1, 1, True)
 
 
-def test_it_overwrites_no_file(card, command, tmp_path):
+def test_it_overwrites_no_file(gpu, command, tmp_path):
     shapes = tmp_path / "shapes.csv"
     shapes.write_text("m\n4\n")
     status, _, errors = command(f"{BENCH} --output", shapes, shapes)

@@ -131,9 +131,9 @@ def test_bad_flags_name_their_cause(gemm, flags, cause):
         ("gfx1250", "-quant_mode=rowcolquant -preshuffleb=1 -v=2", "flydsl", ("plain", "aiter_16x16")),
     ],
 )
-def test_an_absent_amd_card_is_emulated_and_not_timed(gemm, target, flags, backend, layouts):
+def test_an_absent_amd_gpu_is_emulated_and_not_timed(gemm, target, flags, backend, layouts):
     if cuda_target() == target:
-        pytest.skip("the card is here")
+        pytest.skip("the GPU is here")
     status, text, (choice,) = gemm(f"{SMALL} -target={target} {flags}")
     assert (status, choice.problem.target.name, choice.kernel.backend) == (0, target, backend)
     assert (choice.problem.a.layout, choice.problem.w.layout) == layouts
@@ -152,7 +152,7 @@ def test_every_precision_and_mode_runs_on_each_amd_target(gemm, target, prec, mo
 
 @on("sm90")
 @pytest.mark.parametrize("flags", ["", "-quant_mode=rowcol -v=2", "-prec=fp8i4 -preshuffleb=1", "-prec=i4bf8 -b=2"])
-def test_the_card_is_timed_by_its_own_clock(machine, gemm, flags):
+def test_the_gpu_is_timed_by_its_own_clock(machine, gemm, flags):
     status, text, ran = gemm(flags and f"-m=130 -n=256 -k=512 {flags}")
     assert status == 0, text
     assert {choice.problem.target.name for choice in ran} == {"sm90"}

@@ -47,6 +47,9 @@ def test_a_file_as_people_save_it_gives_the_clean_files_cases(tmp_path, content)
         ("m,n,k,M\n1,2,4,8\n", "names the column m twice"),
         ("m,n,k\n3.28E+04,32,32\n", "line 2: m is '3.28E.*in digits"),
         ("m,n,k\n", "no rows"),
+        ("m,n,k,top_k\n1,32,32,2\n", "line 2: top_k is 2, but there are no experts"),
+        ("m,n,k,options\n1,32,32,norm\n", "line 2: norm is an option of quantizers"),
+        ("layer,m,n,k\n#2,x,32,32\n", "line 2: m is 'x'"),
         ("m,n,k\n1,2,4\n".encode("utf-16"), "UTF-8"),
     ],
 )
@@ -80,6 +83,7 @@ def test_aiters_tables_name_their_formats(tmp_path, name, content, formats):
         ("llama-3", (1, 6144, 4096)),
         ("qwen3", (8192, 5120, 25600)),
         ("gpt-oss", (64, 2880, 2880)),
+        ("experts", (16, 768, 2048, 1, (), 128, 8)),
     ],
 )
 def test_the_shipped_shapes_are_read(model, shape):

@@ -2,10 +2,10 @@ import gc
 
 import pytest
 
-from narrowgemm._bench.timing import Sprint
+from narrowgemm._bench.timing import ColdTimer
 
 
-def test_no_garbage_is_collected_during_a_capture_even_if_it_fails(card):
+def test_no_garbage_is_collected_during_a_capture_even_if_it_fails(gpu):
     collecting = []
 
     def call():
@@ -14,6 +14,6 @@ def test_no_garbage_is_collected_during_a_capture_even_if_it_fails(card):
             raise RuntimeError("a fault")
 
     with pytest.raises(RuntimeError, match="a fault"):
-        Sprint().enter("ours", [call] * 3)
+        ColdTimer().enter("ours", [call] * 3)
     assert collecting == [True, False, False]
     assert gc.isenabled()

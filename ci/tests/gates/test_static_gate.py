@@ -8,7 +8,7 @@ from narrowgemm_triton import toolchain
 @pytest.mark.parametrize("arch", ["gfx950", "gfx1250"])
 def test_every_kernel_compiles_no_worse_than_its_baseline(arch):
     complaints = []
-    for subject in subjects(arch, most=1):
+    for subject in static.compiled_subjects(arch):
         try:
             static.judge(subject, arch, static.measure(subject, arch))
         except GateError as error:
@@ -18,7 +18,7 @@ def test_every_kernel_compiles_no_worse_than_its_baseline(arch):
 
 @pytest.fixture
 def gemm():
-    return next(subject for subject in subjects("gfx950", most=1) if subject.kernel.name == "gluon.gfx950.a8w8")
+    return next(subject for subject in subjects("gfx950") if subject.kernel.name == "gluon.gfx950.a8w8")
 
 
 @pytest.mark.parametrize("name", ["spills", "vgprs", "lds_bytes", "other_per_mflop", "full_drains", "matrix_opcodes"])
@@ -40,4 +40,4 @@ def test_a_kernel_that_declines_for_its_compiler_fails(monkeypatch, request):
     toolchain.triton_rejects.cache_clear()
     request.addfinalizer(toolchain.triton_rejects.cache_clear)
     with pytest.raises(GateError, match=r"gluon\.gfx950\.\w+ declines for its compiler"):
-        subjects("gfx950", most=1)
+        subjects("gfx950")

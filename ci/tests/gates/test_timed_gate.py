@@ -1,4 +1,4 @@
-"""The timed gate's verdicts, on a stand-in card."""
+"""The timed gate's verdicts, on a stand-in GPU."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from gates.subjects import GateError, Subject
-from gates.timing import LAPS, Baseline, Contest
+from gates.timing import REPETITIONS, Baseline, Comparison
 from narrowgemm._bench.cases import Case
 from narrowgemm._bench.machine import machine_for
 from narrowgemm.backend import kernels
@@ -18,66 +18,66 @@ from tests.cli import stand_in
 
 
 @pytest.fixture
-def card(monkeypatch, tmp_path):
-    with stand_in.installed(monkeypatch, tmp_path / "tuned.csv") as card:
-        yield card
+def gpu(monkeypatch, tmp_path):
+    with stand_in.installed(monkeypatch, tmp_path / "tuned.csv") as gpu:
+        yield gpu
 
 
 @pytest.fixture
-def gate(card, tmp_path):
+def gate(gpu, tmp_path):
     kernel = next(kernel for kernel in kernels() if kernel.name == "stand_in.gemm")
     subject = Subject(kernel, Case("fp8_row", "mxfp4", 4, 32, 64))
 
     def run(record=False, planted=0.0, name=stand_in.NAME, meanwhile=lambda: None):
         baseline = Baseline("sm90", tmp_path)
         with machine_for("sm90") as machine:
-            contest = Contest(subject, machine, planted)
+            comparison = Comparison(subject, machine, planted)
             meanwhile()
-            for _ in range(LAPS):
-                contest.lap()
-            ratio = contest.ratio()
+            for _ in range(REPETITIONS):
+                comparison.repetition()
+            ratio = comparison.ratio()
         if record:
-            baseline.record(subject, ratio, name, contest.yardstick)
+            baseline.record(subject, ratio, name, comparison.yardstick)
         baseline.judge(subject, ratio, name)
         return ratio
 
     return run
 
 
-def test_unchanged_and_faster_kernels_pass(card, gate):
-    card.noise = 0.02
-    assert gate(record=True) == pytest.approx(10 / card.matmul, rel=0.02)
-    assert gate() == pytest.approx(10 / card.matmul, rel=0.02)
-    card.costs["guess"] = 5
-    assert gate() == pytest.approx(5 / card.matmul, rel=0.02)
+def test_unchanged_and_faster_kernels_pass(gpu, gate):
+    gpu.noise = 0.02
+    assert gate(record=True) == pytest.approx(10 / gpu.matmul, rel=0.02)
+    assert gate() == pytest.approx(10 / gpu.matmul, rel=0.02)
+    gpu.costs["guess"] = 5
+    assert gate() == pytest.approx(5 / gpu.matmul, rel=0.02)
 
 
 @pytest.mark.parametrize(("cost", "planted"), [(11, 0), (10, 0.1)])
-def test_a_tenth_slower_fails(card, gate, cost, planted):
+def test_a_tenth_slower_fails(gpu, gate, cost, planted):
     gate(record=True)
-    card.costs["guess"] = cost
+    gpu.costs["guess"] = cost
     with pytest.raises(GateError, match=r"10\.0% slower"):
         gate(planted=planted)
 
 
-def test_a_noisy_run_says_so(card, gate):
+def test_a_noisy_run_says_so(gpu, gate):
     gate(record=True)
-    card.noise = 1.0
+    gpu.noise = 1.0
     with pytest.raises(GateError, match="too noisy"):
         gate()
 
 
-def test_no_baseline_or_another_cards_fails(gate):
+def test_no_baseline_or_another_gpus_fails(gate):
     with pytest.raises(GateError, match="no baseline"):
         gate()
     gate(record=True)
-    with pytest.raises(GateError, match="this card is another"):
+    with pytest.raises(GateError, match="this GPU is another"):
         gate(name="another")
 
 
-def test_the_output_that_was_timed_is_checked(card, gate):
+def test_the_output_that_was_timed_is_checked(gpu, gate):
     spoiled = []
-    card.faults["guess"] = lambda work, tensors: (work(tensors), spoiled and tensors["out"][-1].zero_())
+    gpu.faults["guess"] = lambda work, tensors: (work(tensors), spoiled and tensors["out"][-1].zero_())
     with pytest.raises(MismatchError):
         gate(record=True, meanwhile=lambda: spoiled.append(True))
 

@@ -35,12 +35,12 @@ def test_timed_weights_rotate_through_several_times_the_cache():
 
 @on("sm90")
 def test_a_cold_timing_implies_no_more_than_the_memorys_bandwidth(machine):
-    """A busy card only lowers the figure, so noise cannot fail this."""
+    """A busy GPU only lowers the figure, so noise cannot fail this."""
     a, w = ones("fp8_row", 1, 4096, "cuda"), ones("fp8_row", 4096, 4096, "cuda")
     copies = [replace(w, data=w.data.clone()) for _ in range(cold_copies(w.nbytes))]
     seconds = race({"cold": [partial(ng.gemm, a, copy) for copy in copies]}, rounds=3)["cold"] / 1e6
-    card = torch.cuda.get_device_properties(0)
-    assert w.nbytes / seconds <= 2 * 1e3 * card.memory_clock_rate * card.memory_bus_width / 8
+    gpu = torch.cuda.get_device_properties(0)
+    assert w.nbytes / seconds <= 2 * 1e3 * gpu.memory_clock_rate * gpu.memory_bus_width / 8
 
 
 @pytest.mark.parametrize(("target", "k"), [("sm90", 4608), ("gfx950", 1152), ("gfx1250", 1152)])

@@ -1,6 +1,6 @@
 """Reads and writes past M, N or K, and padding that reaches real rows.
 
-The emulator faults on any stray byte. On a card, a read whose value is discarded shows only under compute-sanitizer.
+The emulator faults on any stray byte. On a GPU, a read whose value is discarded shows only under compute-sanitizer.
 """
 
 from dataclasses import replace

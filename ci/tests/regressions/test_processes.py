@@ -53,5 +53,5 @@ def test_workers_fill_one_cold_cache_together(machine, tmp_path, monkeypatch):
 
 
 @on("sm90")
-def test_a_full_card_of_pipelines_is_exact_in_every_run(machine):
+def test_a_full_gpu_of_pipelines_is_exact_in_every_run(machine):
     assert in_each_process(exact_runs, machine) == [10] * PROCESSES

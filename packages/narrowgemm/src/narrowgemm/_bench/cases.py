@@ -12,10 +12,23 @@ import torch
 from narrowgemm_formats import FORMATS, Format
 
 from .._csv import Line, listed, read_sheet
-from .._dispatch.tables import OPTIONS
 
 FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-_SIZES = ("m", "n", "k", "b", "batch")
+GEMM_OPTIONS = {
+    "fast_accum": "call gemm or moe with fast_accum=True",
+    "batch_invariant": "call gemm or moe with batch_invariant=True",
+    "gate": "apply a SiLU gate in the GEMM's epilogue, or before quantizing",
+    "masked": "give every expert M rows, as gemm's counts does",
+}
+QUANTIZER_OPTIONS = {
+    "residual": "add a residual before quantizing",
+    "norm": "apply an RMS norm before quantizing",
+    "gate": GEMM_OPTIONS["gate"],
+    "multiplier": "multiply by a vector before quantizing",
+    "hadamard": "rotate blocks of 32 before quantizing",
+}
+OPTIONS = GEMM_OPTIONS | QUANTIZER_OPTIONS
+_SIZES = ("m", "n", "k", "b", "batch", "experts", "top_k")
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 # AITER names a table's formats in its column q_dtype_w, or else only in the name of its file.
@@ -33,7 +46,10 @@ _AITER_FILES = {
 
 @dataclass(frozen=True)
 class Case:
-    """A GEMM; or, with no `weights` and N = 0, the quantizing of M x K bf16 values to `activations`."""
+    """A GEMM; or, with no `weights` and N = 0, the quantizing of M x K bf16 values to `activations`.
+
+    With `experts` the GEMM is grouped. With `top_k` too it is a whole layer of M tokens, with H in K and I in N.
+    """
 
     activations: str
     weights: str
@@ -42,12 +58,15 @@ class Case:
     k: int
     batch: int = 1
     options: tuple[str, ...] = ()
+    experts: int = 0
+    top_k: int = 0
     origin: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         what = f"{self.activations} x {self.weights}" if self.weights else f"quantize to {self.activations}"
         sizes = [f"batch={self.batch}"] * (self.batch > 1) + [f"M={self.m}"] + [f"N={self.n}"] * (self.n > 0)
-        return " ".join([what, *sizes, f"K={self.k}", *self.options])
+        routing = [f"{name}={count}" for name in ("experts", "top_k") if (count := getattr(self, name))]
+        return " ".join([what, *sizes, f"K={self.k}", *routing, *self.options])
 
 
 @dataclass(frozen=True)
@@ -87,8 +106,19 @@ def _formats_of(line: Line, file_name: str) -> tuple[str, str]:
 def _options_of(line: Line) -> set[str]:
     options = set(line.text("options").lower().replace(",", " ").split())
     if unknown := sorted(options - set(OPTIONS)):
-        raise ValueError(f"options has {unknown[0]!r}; use {' or '.join(OPTIONS)}")
+        raise ValueError(f"options has {unknown[0]!r}; use any of {', '.join(OPTIONS)}")
     return options
+
+
+def _check_options(case: Case) -> None:
+    if case.top_k > case.experts:
+        raise ValueError(f"top_k is {case.top_k}, but there are {case.experts or 'no'} experts; give at least as many")
+    if case.experts and case.batch > 1:
+        raise ValueError("both batch and experts are given; use one of them")
+    if "masked" in case.options and (case.top_k or not case.experts):
+        raise ValueError("masked is for one grouped GEMM; give experts, and no top_k")
+    if "gate" in case.options and case.n % 2 and not case.top_k:
+        raise ValueError(f"n is {case.n}, but a gate pairs up the weight's rows; use an even n")
 
 
 def _cases_of(path: Path | None, given: Overrides, line: Line) -> list[Case]:
@@ -101,14 +131,22 @@ def _cases_of(path: Path | None, given: Overrides, line: Line) -> list[Case]:
     activations = kind_named("activations", given.activations or activations, floats=not quantizer)
     weights = "" if quantizer else kind_named("weights", given.weights or weights, floats=False)
     asked = _options_of(line) | set(given.options)
-    options = tuple(name for name in OPTIONS if name in asked and not quantizer)
+    options = tuple(name for name in (QUANTIZER_OPTIONS if quantizer else GEMM_OPTIONS) if name in asked)
+    if unused := [] if quantizer else sorted(asked - set(options)):
+        raise ValueError(f"{unused[0]} is an option of quantizers; use it with --quantize")
+    experts, top_k = (
+        0 if quantizer else sizes(name)[0] if given.sizes.get(name) or line.text(name) else 0
+        for name in ("experts", "top_k")
+    )
     batch = next((line.whole(name) for name in ("batch", "b") if line.text(name)), 1)
     origin = f"{path}, line {line.number}: " if path else ""
     cases = []
     for n, k, m in product([0] if quantizer else sizes("n"), sizes("k"), sizes("m")):
         for kind in {activations, weights} - {"", *FLOATS}:
             Format.of(kind).data_shape((k,))
-        cases.append(Case(activations, weights, m, n, k, batch, options, origin))
+            Format.of(kind).data_shape((n if top_k else k,))
+        cases.append(Case(activations, weights, m, n, k, batch, options, experts, top_k, origin))
+        _check_options(cases[-1])
     return cases
 
 
@@ -132,6 +170,6 @@ def gather(paths: Sequence[Path], given: Overrides) -> list[Case]:
     return [case for group in groups.values() for case in group]
 
 
-def weight_of(case: Case) -> tuple[str, str, int, int, int]:
+def weight_of(case: Case) -> tuple[object, ...]:
     """Cases that agree in this can share one prepared weight."""
-    return case.activations, case.weights, case.batch, case.n, case.k
+    return case.activations, case.weights, case.batch, case.n, case.k, case.experts, case.top_k, "gate" in case.options

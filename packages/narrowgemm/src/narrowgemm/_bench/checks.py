@@ -1,10 +1,12 @@
-"""Checks that guard a timing.
+"""Operands to time, and the checks that guard a timing.
 
 The numeric contract's bound is for the worst input, and on random data it is loose: under `fast_accum` it admits an
 output of zeros. So a kernel of ours must also be exact on small integers, and a peer must be near in every row.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 
@@ -13,8 +15,11 @@ from narrowgemm_formats import ELEMENTS, Format
 from narrowgemm_reference import MismatchError
 
 from .._tensor.dtypes import STORAGE
+from ..backend import pin
 
 Operand = ng.QTensor | torch.Tensor
+
+NEAR = 0.02  # ten times what rounding costs, and a fifth of what losing 128 terms of 14336 does
 
 _ELEMENTS_AT_ONCE = 1 << 26
 _E8M0_ONE = 127
@@ -22,6 +27,24 @@ _E8M0_ONE = 127
 
 def values_of(operand: Operand, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     return ng.dequantize(operand, dtype) if isinstance(operand, ng.QTensor) else operand.to(dtype)
+
+
+def gaussian(shape: Sequence[int], device: torch.device, seed: int) -> torch.Tensor:
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(tuple(shape), dtype=torch.bfloat16, device=device, generator=generator)
+
+
+def quantized(x: torch.Tensor, format: Format | str, **options: Any) -> ng.QTensor:
+    """The emulator is slow, and here it need only run the kernel under test."""
+    with nullcontext() if x.is_cuda else pin("reference.quantize"):
+        return ng.quantize(x, format, **options)
+
+
+def gaussian_operand(
+    kind: Format | str | torch.dtype, shape: Sequence[int], device: torch.device, seed: int
+) -> Operand:
+    x = gaussian(shape, device, seed)
+    return x.to(kind) if isinstance(kind, torch.dtype) else quantized(x, kind)
 
 
 def exact_operand(kind: Format | str | torch.dtype, shape: Sequence[int], device: torch.device, seed: int) -> Operand:
@@ -61,12 +84,13 @@ def check_exact(y: torch.Tensor, a: Operand, w: Operand, bias: torch.Tensor | No
             )
 
 
-def check_near(y: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
-    """For random operands: each row's error must be within `tolerance` of that row's length."""
+def check_near(y: torch.Tensor, expected: torch.Tensor, tolerance: float = NEAR) -> None:
+    """For random operands: each row's error must be within `tolerance` of its length, or of the mean length."""
     if y.shape != expected.shape:
         raise MismatchError(f"the output has shape {list(y.shape)}, not {list(expected.shape)}")
     error = torch.linalg.vector_norm(y - expected, dim=-1, dtype=torch.float32)
     length = torch.linalg.vector_norm(expected, dim=-1, dtype=torch.float32)
+    length = length.clamp(min=length.mean())
     if (wrong := ~(error <= tolerance * length)).any():
         worst = float((error / length)[wrong].max())
         raise MismatchError(

@@ -1,18 +1,19 @@
 """A mixture-of-experts layer to time: random weights, routings that keep them cold, and the result to expect."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 import narrowgemm as ng
-from narrowgemm_formats import Format
+from narrowgemm_formats import ELEMENTS, Format
 
-from .checks import check_near, values_of
+from .checks import check_near, quantized, values_of
 
 GATE = ng.Gate("silu")
 
-_DISTINCT = 7  # the experts repeat this many matrices, at separate addresses; a prime hides no power-of-two slip
+DISTINCT = 7  # the experts repeat this many matrices, at separate addresses; a prime hides no power-of-two slip
+_LARGEST_INPUT = 8  # that a static scale allows for
 _SKEW = 1.2  # of Zipf's law: with 128 experts and one slot, the five most popular take half of the tokens
 _TOLERANCE = 0.05  # a last-place difference before the second quantizer moves a few values by a whole step
 
@@ -50,26 +51,42 @@ def routings(shape: LayerShape, tokens: int, count: int, device: torch.device, s
     return [Routing(scattered[(ids + turn * step) % shape.experts], weights) for turn in range(count)]
 
 
+def repeated(part: torch.Tensor, count: int) -> torch.Tensor:
+    """From an entry for each distinct matrix to one for each expert. A part that all share is left alone."""
+    source = torch.arange(count, device=part.device) % len(part)
+    return part.contiguous().view(torch.uint8)[source].view(part.dtype) if part.ndim > 1 else part
+
+
+def _static_scale(kind: object) -> dict[str, float]:
+    """The argument of `quantize` that keeps a format's scale from mixing tokens, if it needs one."""
+    if not isinstance(kind, Format | str):
+        return {}
+    format = Format.of(kind)
+    scale = _LARGEST_INPUT / ELEMENTS[format.element].largest
+    if format.global_scale:
+        return {"global_scale": scale / ELEMENTS[format.scale].largest}
+    return {"scale": scale} if format.per_tensor else {}
+
+
 def _rounded(x: torch.Tensor, kind: object) -> torch.Tensor:
-    return values_of(ng.quantize(x, kind), x.dtype) if isinstance(kind, Format | str) else x
+    return values_of(quantized(x, kind, **_static_scale(kind)), x.dtype) if isinstance(kind, Format | str) else x
 
 
 class LayerWeights:
     """`gate_up` and `down` hold only the distinct matrices."""
 
     def __init__(self, shape: LayerShape, format: str, device: torch.device) -> None:
-        generator, distinct = torch.Generator(device).manual_seed(0), min(_DISTINCT, shape.experts)
+        generator, distinct = torch.Generator(device).manual_seed(0), min(DISTINCT, shape.experts)
 
         def drawn(n: int, k: int) -> ng.QTensor:
             floats = torch.randn(distinct, n, k, dtype=torch.bfloat16, device=device, generator=generator)
-            return ng.quantize(floats.mul_(k**-0.5), format)
+            return quantized(floats.mul_(k**-0.5), format)
 
         self.shape, self._source = shape, torch.arange(shape.experts, device=device) % distinct
         self.gate_up, self.down = drawn(2 * shape.intermediate, shape.hidden), drawn(shape.hidden, shape.intermediate)
 
     def stacked(self, part: torch.Tensor) -> torch.Tensor:
-        """From an entry for each distinct matrix to one for each expert. A part that all share is left alone."""
-        return part.contiguous().view(torch.uint8)[self._source].view(part.dtype) if part.ndim > 1 else part
+        return repeated(part, self.shape.experts)
 
     def stacks(self) -> tuple[ng.QTensor, ng.QTensor]:
         gate_up, down = (w.map(self.stacked) for w in (self.gate_up, self.down))
@@ -97,9 +114,10 @@ class LayerWeights:
 class OurLayer:
     def __init__(self, weights: LayerWeights, activations: str | torch.dtype) -> None:
         self.weights, self._activations = weights, activations
-        self.experts = ng.prepare_experts(*weights.stacks(), activations=activations, gate=GATE)
+        scales = [*_static_scale(activations).values()] * 2 or None
+        self.experts = ng.prepare_experts(*weights.stacks(), activations=activations, gate=GATE, input_scales=scales)
 
-    def __call__(self, x: torch.Tensor, routing: Routing, **options: bool) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, routing: Routing, **options: Any) -> torch.Tensor:
         return ng.moe(x, self.experts, *routing, **options)
 
     def check(self, y: torch.Tensor, x: torch.Tensor, routing: Routing) -> None:

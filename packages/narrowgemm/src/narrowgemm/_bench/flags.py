@@ -3,16 +3,22 @@
 import argparse
 from pathlib import Path
 
-from .._dispatch.settings import BACKENDS
-from .._dispatch.tables import OPTIONS
+from ..backend import kernels
 from ..backend.targets import COMPUTE_UNITS
-from .cases import Case, Overrides, gather
+from .cases import OPTIONS, Case, Overrides, gather
 
 
 def _size(text: str) -> int:
     if not (text.isdecimal() and 0 < int(text) < 2**31):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {2**31 - 1}")
     return int(text)
+
+
+def _backend(text: str) -> str:
+    names = sorted({kernel.backend for kernel in kernels()} - {"reference"})
+    if text not in names:
+        raise argparse.ArgumentTypeError(f"{text!r} is not installed; use one of {', '.join(names)}")
+    return text
 
 
 def add_case_flags(parser: argparse.ArgumentParser) -> None:
@@ -23,14 +29,16 @@ def add_case_flags(parser: argparse.ArgumentParser) -> None:
     add("-a", "--activations", default="", metavar="FORMAT", help="a format, or bfloat16, float16 or float32")
     add("-w", "--weights", default="", metavar="FORMAT")
     add("--quantize", action="store_true", help="the quantizer of each GEMM's activations, in place of the GEMM")
-    for name in OPTIONS:
-        add(f"--{name.replace('_', '-')}", action="store_true", help=f"call gemm with {name}=True")
-    add("--backend", choices=[name for name in BACKENDS if name != "reference"], help="force one back end")
+    add("--experts", nargs=1, type=_size, metavar="E", help="a grouped GEMM, whose M rows are dealt among E matrices")
+    add("--top-k", nargs=1, type=_size, help="with --experts, a whole layer of M tokens, with H in -k and I in -n")
+    for name, meaning in OPTIONS.items():
+        add(f"--{name.replace('_', '-')}", action="store_true", help=meaning)
+    add("--backend", type=_backend, help="force one back end, such as triton, gluon or flydsl")
     add("--preshuffle", action=argparse.BooleanOptionalAction, default=True, help="prepare weights (the default)")
-    add("--target", choices=list(COMPUTE_UNITS), help="an AMD one whose card is absent is emulated: checked, not timed")
+    add("--target", choices=list(COMPUTE_UNITS), help="an AMD one whose GPU is absent is emulated: checked, not timed")
 
 
 def cases_from(flags: argparse.Namespace) -> list[Case]:
-    sizes = {name: getattr(flags, name) or () for name in "mnk"}
+    sizes = {name: getattr(flags, name) or () for name in (*"mnk", "experts", "top_k")}
     options = tuple(name for name in OPTIONS if getattr(flags, name))
     return gather(flags.files, Overrides(sizes, flags.activations, flags.weights, options, flags.quantize))

@@ -1,4 +1,4 @@
-"""Where the work runs: on the card, or in the emulator, which checks results and has no clock."""
+"""Where the work runs: on the GPU, or in the emulator, which checks results and has no clock."""
 
 import os
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def _gpu() -> torch.device | None:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
 
 
-def card() -> str | None:
+def present_target() -> str | None:
     device = _gpu()
     return None if device is None else device_target(device).name
 
@@ -32,7 +32,7 @@ def card() -> str | None:
 def machine_for(target: str | None, backend: str | None = None) -> Iterator[Machine]:
     with ExitStack() as stack:
         stack.enter_context(use(backend=backend))
-        if (device := _gpu()) is not None and target in (None, card()):
+        if (device := _gpu()) is not None and target in (None, present_target()):
             properties = torch.cuda.get_device_properties(device)
             yield Machine(properties.name, device, properties.total_memory, timed=True)
             return

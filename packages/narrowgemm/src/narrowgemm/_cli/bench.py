@@ -1,4 +1,4 @@
-"""Check and time shapes on this card, beside every installed peer."""
+"""Check and time shapes on this GPU, beside every installed peer."""
 
 import argparse
 import csv
@@ -12,17 +12,16 @@ from tqdm import tqdm
 
 from narrowgemm_reference import MismatchError
 
-from .._bench.baselines import Rivals
+from .._bench.baselines import Baselines
 from .._bench.flags import add_case_flags, cases_from
 from .._bench.machine import machine_for
-from .._bench.peers import GEMM_PEERS
 from .._bench.search import gpu_answers
-from .._bench.timing import Sprint
-from .._bench.workloads import Workload, Workloads
+from .._bench.timing import ColdTimer
+from .._bench.workloads import Layer, Workload, Workloads
 
 Result = dict[str, object]
 
-_LAPS = 7
+_REPETITIONS = 7
 _OURS = "microseconds"
 
 
@@ -33,23 +32,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _described(workload: Workload) -> Result:
-    case, choice = workload.case, workload.choice
+    case = workload.case
     sizes = {"batch": case.batch, "m": case.m, "n": case.n or "", "k": case.k, "options": " ".join(case.options)}
-    return {"activations": case.activations, "weights": case.weights, **sizes, "kernel": choice.kernel.name}
+    routing = {"experts": case.experts or "", "top_k": case.top_k or ""}
+    choices = workload.choices if isinstance(workload, Layer) else [workload.choice]
+    kernel = {"kernel": " ".join(dict.fromkeys(choice.kernel.name for choice in choices))}
+    config = {"config": " then ".join(str(choice.config) for choice in choices)}
+    return {"activations": case.activations, "weights": case.weights, **sizes, **routing, **kernel, **config}
 
 
-def _timed(workload: Workload, rivals: Rivals) -> Result:
-    case, config, sprint = workload.case, workload.choice.config, Sprint[str]()
-    theirs, refused = rivals.of(workload, workload.count)
+def _timed(workload: Workload, baselines: Baselines) -> Result:
+    case, config, timer = workload.case, workload.choice.config, ColdTimer[str]()
+    theirs, refused = baselines.of(workload, workload.count)
     for name, reason in refused.items():
         tqdm.write(f"{case}: {name} refuses it: {reason}", file=sys.stderr)
-    entrants = {_OURS: workload.checked_calls(config, workload.count)} | theirs
-    for name, calls in entrants.items():
-        sprint.enter(name, calls)
-    laps = [sprint.lap(entrants, workload.rest) for _ in range(_LAPS)]
+    contenders = {_OURS: workload.checked_calls(config, workload.count)} | theirs
+    for name, calls in contenders.items():
+        timer.enter(name, calls)
+    repetitions = [timer.repetition(contenders, workload.rest) for _ in range(_REPETITIONS)]
     workload.check(config)
-    times = {name: statistics.median(lap[name] for lap in laps) for name in entrants}
-    ours, operations = times.pop(_OURS), 2 * case.batch * case.m * case.n * case.k
+    times = {name: statistics.median(repetition[name] for repetition in repetitions) for name in contenders}
+    ours, operations = times.pop(_OURS), workload.operations
     rates = {"TFLOPS": round(operations / ours / 1e6, 1) if case.n else "", "GB/s": round(workload.nbytes / ours / 1e3)}
     ratio = {"ratio": round(min(times.values()) / ours, 2)} if times else {}
     return {_OURS: round(ours, 2)} | rates | ratio | {name: round(time, 2) for name, time in times.items()}
@@ -74,18 +77,18 @@ def run(flags: argparse.Namespace) -> None:
         raise ValueError(f"--output is {flags.output}; name a file that does not exist, in a folder that does")
     with ExitStack() as stack:
         machine = stack.enter_context(machine_for(flags.target, flags.backend))
-        workloads, rivals = Workloads(machine, flags.preshuffle), Rivals(GEMM_PEERS if flags.peers else ())
+        workloads, baselines = Workloads(machine, flags.preshuffle), Baselines() if flags.peers else Baselines(())
         stack.callback(lambda: _show(results, flags.output) if results else None)
         for case in stack.enter_context(tqdm(cases, unit="case", mininterval=1, leave=False)):
             try:
                 workload = workloads.of(case)
                 if not machine.timed:
                     workload.checked_calls(workload.choice.config, 1)
-                times = _timed(workload, rivals) if machine.timed else {}
-                results.append(_described(workload) | times | {"config": str(workload.choice.config)})
+                times = _timed(workload, baselines) if machine.timed else {}
+                results.append(_described(workload) | times)
             except (MismatchError, ValueError, RuntimeError) as error:
                 if machine.timed and not gpu_answers():
-                    raise OSError(f"{case}: the card faulted ({error})") from None
+                    raise OSError(f"{case}: the GPU faulted ({error})") from None
                 wrong += isinstance(error, MismatchError)
                 tqdm.write(f"{case.origin}{case}: {error}", file=sys.stderr)
     if wrong:

@@ -14,9 +14,10 @@ from importlib.util import find_spec
 import numpy as np
 import torch
 
+import narrowgemm_reference as reference
 from narrowgemm_reference import MismatchError
 
-from .._bench.device_check import check_on_device
+from .._bench.checks import check_near, values_of
 from .._bench.timing import cold_copies, race
 from .._dispatch.settings import use
 from .._ops.explain import explain
@@ -80,7 +81,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("warmup", 10, "untimed calls", type=_count(0, _MOST_CALLS), metavar="N")
     add("repeat", 100, "timed calls", type=_count(1, _MOST_CALLS), metavar="N")
     add("timer", "gpu", "the clock; without a GPU it is the CPU's", type=str.lower, choices=["gpu", "cpu"])
-    add("target", None, "an AMD one is emulated if its card is absent", type=str.lower, choices=list(COMPUTE_UNITS))
+    add("target", None, "an AMD one is emulated if its GPU is absent", type=str.lower, choices=list(COMPUTE_UNITS))
 
 
 def _check_flags(flags: argparse.Namespace, device: str) -> None:
@@ -93,7 +94,7 @@ def _check_flags(flags: argparse.Namespace, device: str) -> None:
     lines["c"] = 2 * (m if flags.c_layout == "R" else n)
     strided = sum(count * getattr(flags, f"stride_{name}") for name, count in lines.items())
     on_host = flags.v == 1 or device == "cpu"
-    needed = flags.b * (strided + 16 * (m + n) * k + (_CHECK_BYTES if on_host else 4) * m * n)
+    needed = flags.b * (strided + 16 * (m + n) * k + (_CHECK_BYTES if on_host or flags.v else 4) * m * n)
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if on_host else torch.cuda.mem_get_info()[1]
     if needed > memory:
         raise ValueError(f"these sizes need about {needed / 1e9:.0f} GB, and there are {memory / 1e9:.0f} GB")
@@ -102,10 +103,10 @@ def _check_flags(flags: argparse.Namespace, device: str) -> None:
 @contextmanager
 def _emulating(target: str) -> Iterator[None]:
     if target == "sm90":
-        raise ValueError("-target is sm90, but there is no such card here, and only AMD targets can be emulated")
+        raise ValueError("-target is sm90, but there is no such GPU here, and only AMD targets can be emulated")
     for module in ("narrowgemm_emulator", "triton"):
         if find_spec(module) is None:
-            raise ValueError(f"-target is {target} and there is no such card here; emulating it needs {module}")
+            raise ValueError(f"-target is {target} and there is no such GPU here; emulating it needs {module}")
     from narrowgemm_emulator import Fault, emulate
 
     try:
@@ -141,12 +142,17 @@ def _seconds(operands: Operands, flags: argparse.Namespace) -> tuple[float, str]
 def _verdict(operands: Operands, accumulator: str, flags: argparse.Namespace) -> str:
     if flags.v == 0:
         return "not checked"
+    a, w, out = operands.a, operands.w, operands.out
     if flags.v == 2:
-        share = check_on_device(operands.out, operands.a, operands.w, accumulator, tolerance=flags.e)
+        values = (values_of(operand, torch.float64) for operand in (a, w))
+        expected = reference.expect(*values, accumulator=accumulator, out_dtype=np.float16)
     else:
-        expected = expect_gemm(operands.a, operands.w, accumulator=accumulator, out_dtype=operands.out.dtype)
-        expected = expected if flags.e is None else replace(expected, bound=np.full_like(expected.bound, flags.e))
-        share = expected.check(to_numpy(operands.out))
+        expected, out = expect_gemm(a, w, accumulator=accumulator, out_dtype=out.dtype), out.cpu()
+    if flags.e is not None:
+        expected = replace(expected, bound=0 * expected.value + flags.e)
+    share = expected.check(out if flags.v == 2 else to_numpy(out))
+    if flags.e is None and flags.init == 0:
+        check_near(out, torch.as_tensor(expected.value))
     checker = "numpy on the CPU" if flags.v == 1 else f"torch on the {'GPU' if operands.out.is_cuda else 'CPU'}"
     limit = "its bound" if flags.e is None else f"-e={flags.e:g}"
     return f"correct (by {checker}; the worst element uses {share:.0%} of {limit})"
@@ -166,9 +172,9 @@ def _launch(operands: Operands, flags: argparse.Namespace, where: str) -> tuple[
 
 
 def run(flags: argparse.Namespace) -> None:
-    card = device_target(torch.device("cuda", torch.cuda.current_device())).name if torch.cuda.is_available() else None
-    emulated = flags.target not in (None, card)
-    device = "cuda" if card and not emulated else "cpu"
+    gpu = device_target(torch.device("cuda", torch.cuda.current_device())).name if torch.cuda.is_available() else None
+    emulated = flags.target not in (None, gpu)
+    device = "cuda" if gpu and not emulated else "cpu"
     mode = mode_of(flags)
     _check_flags(flags, device)
     operands = make_operands(flags, device)
@@ -181,7 +187,7 @@ def run(flags: argparse.Namespace) -> None:
             with _emulating(flags.target), use(flags.target):
                 operands, accumulator = _launch(operands, flags, f"emulated {flags.target}")
         else:
-            where = f"on {torch.cuda.get_device_name()}" if card else "on the CPU, which says nothing about the kernels"
+            where = f"on {torch.cuda.get_device_name()}" if gpu else "on the CPU, which says nothing about the kernels"
             operands, accumulator = _launch(operands, flags, where)
             seconds, clock = _seconds(operands, flags)
             tflops, gigabytes = 2e-12 * flags.b * flags.m * flags.n * flags.k, operands.nbytes / 1e9

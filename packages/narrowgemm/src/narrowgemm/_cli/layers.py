@@ -5,7 +5,7 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from tqdm import tqdm
 from narrowgemm_formats import FORMATS, Format
 from narrowgemm_reference import MismatchError
 
+from .._bench.checks import check_near, values_of
 from .._bench.timing import cold_copies, race
 from .._ops.gemm import gemm
 from .._ops.prepare import prepare
@@ -69,6 +70,7 @@ def _check_layer(
         unquantized = x.float() @ weight.float().T
         found.kernels.add(ran[0].kernel.name)
         found.share_of_bound = max(found.share_of_bound, check_gemm(y, a, w))
+        check_near(y, values_of(a) @ values_of(w).T)
         found.quantization_error = max(found.quantization_error, float((y - unquantized).norm() / unquantized.norm()))
 
 
@@ -87,16 +89,18 @@ def _times(weight: torch.Tensor, w: QTensor, x: torch.Tensor, a: QTensor) -> lis
     """Microseconds for the GEMM, for it with the activations' quantizer, and for bf16."""
     ours, theirs = [w], [weight.bfloat16()]
     if x.is_cuda:
-        ours = [
-            replace(w, data=w.data.clone(), scale=w.scale.clone()) for _ in range(cold_copies(w.nbytes, _MOST_COPIES))
-        ]
+        ours = [w.map(torch.clone) for _ in range(cold_copies(w.nbytes, _MOST_COPIES))]
         theirs = [theirs[0].clone() for _ in range(cold_copies(theirs[0].nbytes, _MOST_COPIES))]
-    rivals: dict[str, list[Callable[[], object]]] = {
+    contenders: dict[str, list[Callable[[], object]]] = {
         "gemm": [partial(gemm, a, copy) for copy in ours],
         "with quantize": [partial(_quantize_and_multiply, x, a.format, copy) for copy in ours],
         "bf16": [partial(torch.matmul, x, copy.T) for copy in theirs],
     }
-    return list(race(rivals, rounds=3).values()) if x.is_cuda else [_wall_microseconds(c[0]) for c in rivals.values()]
+    return (
+        list(race(contenders, rounds=3).values())
+        if x.is_cuda
+        else [_wall_microseconds(c[0]) for c in contenders.values()]
+    )
 
 
 def _shape_rows(

@@ -1,4 +1,4 @@
-"""Find the fastest config for each shape on this card, and store it in the table that dispatch reads."""
+"""Find the fastest config for each shape on this GPU, and store it in the table that dispatch reads."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ from narrowgemm_reference import MismatchError
 
 from .._bench.flags import add_case_flags, cases_from
 from .._bench.machine import machine_for
-from .._bench.search import CardLostError, Outcome, gpu_answers, search
+from .._bench.search import GpuLostError, Outcome, gpu_answers, search
 from .._bench.store import Store, forget_choices, least_m
 from .._bench.workloads import Workload, Workloads
 from .._dispatch.tables import Key, Row, key_of, user_table
@@ -53,7 +53,7 @@ class _Tuner:
             return _KEPT
         try:
             outcome = search(workload, self.timed, self.store.faulted(key, m))
-        except CardLostError as lost:
+        except GpuLostError as lost:
             self.store.note_fault(key, m, lost.config)
             advice = "run the command again to go on without it"
             raise OSError(f"{case}: {key.kernel} faulted with {lost.config} ({lost}); {advice}") from None
@@ -85,10 +85,10 @@ def run(flags: argparse.Namespace) -> None:
         stack.callback(store.save)
         for case in stack.enter_context(tqdm(cases, unit="case", mininterval=1, leave=False)):
             try:
-                tally[tuner.tune(workloads.of(case))] += 1
+                tally.update(map(tuner.tune, workloads.tunable(case)))
             except (ValueError, RuntimeError) as error:
                 if machine.timed and not gpu_answers():
-                    raise OSError(f"{case}: the card faulted ({error}); run the command again to go on") from None
+                    raise OSError(f"{case}: the GPU faulted ({error}); run the command again to go on") from None
                 tqdm.write(f"{case.origin}{case}: {error}", file=sys.stderr)
                 tally[_FAILED] += 1
     print(f"{machine.name}: " + ", ".join(f"{count} {what}" for what, count in tally.items()))

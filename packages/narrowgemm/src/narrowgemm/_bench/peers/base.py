@@ -11,7 +11,7 @@ import torch
 
 import narrowgemm as ng
 
-from ..checks import Operand, check_near, values_of
+from ..checks import NEAR, Operand, check_near, values_of
 from ..experts import LayerWeights, Routing
 from ..timing import Call, cold_copies
 
@@ -42,7 +42,7 @@ class Peer(ABC):
 
 
 class GemmPeer(Peer):
-    tolerance = 0.02
+    tolerance = NEAR
 
     def __init__(self, w: ng.QTensor, activations: str) -> None:
         self.w, self.activations = w, activations

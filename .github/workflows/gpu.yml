@@ -1,4 +1,4 @@
-name: Card
+name: GPU
 
 on:
   workflow_call:
@@ -20,6 +20,6 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - run: ./dev test -s "card($ARCH)" "fuzz($ARCH)" "timed_gate($ARCH)"
+      - run: ./dev test -s "gpu($ARCH)" "fuzz($ARCH)" "timed_gate($ARCH)"
       - if: inputs.arch == 'sm90'
         run: ./dev test -s sanitize
