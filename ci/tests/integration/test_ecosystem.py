@@ -147,7 +147,7 @@ def test_lora_trains_is_disabled_and_merges(kind, options, safe_merge, lora_firs
 
     base = language_model(getattr(transformers, kind))
     logits, gradient = outcome(with_lora(copy.deepcopy(base), **options))
-    plan = {"*lora_*": None, "*": INT8} if lora_first else {"*": INT8}
+    plan = {f"*.{options['target_modules'][0]}": INT8, "*": INT8}
     quantized = ng.quantize_model(copy.deepcopy(base), {"*": INT8})
     without = quantized(IDS).logits
     model = ng.quantize_model(with_lora(base, **options), plan) if lora_first else with_lora(quantized, **options)

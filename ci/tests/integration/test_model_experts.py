@@ -142,6 +142,27 @@ def test_experts_that_cannot_follow_a_plan_are_refused_by_name(changes, scheme, 
         ng.quantize_model(model_of("MixtralConfig", **changes), {"*.mlp.gate": None, "*": scheme})
 
 
+@torch.no_grad()
+def test_an_adapter_on_experts_means_what_it_does_on_the_float_ones():
+    """gpt-oss's matrices are transposed, and `down_proj` is square, so no shape would show a mix-up."""
+    import peft  # the GPU's tests in this file do without it
+
+    def adapted(holder):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(
+            r=4, target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False
+        )
+        return peft.inject_adapter_in_model(config, holder).experts
+
+    floats, inputs = nn.ModuleDict({"experts": block_of(model_of("GptOssConfig")).experts}), routing()
+    without, layer = floats.experts(*inputs), adapted(ng.quantize_model(copy.deepcopy(floats), {"*": INT8}))
+    expected = adapted(floats)(*inputs)
+    assert relative_error(without, expected) > 0.2
+    assert relative_error(layer(*inputs), expected) < 0.03
+    layer.merge()
+    assert relative_error(layer(*inputs), expected) < 0.03
+
+
 def test_a_router_is_quantized_only_by_its_own_name():
     def block():
         return nn.ModuleDict({"gate": nn.Linear(32, 2), "experts": nn.ModuleList([nn.Linear(32, 32)])})
@@ -166,8 +187,8 @@ def test_experts_move_save_load_and_offload(scheme, tmp_path):
     if scheme.hadamard is None:  # the reference's experts have no rotation
         check_moe(expected, inputs[0], holder.experts.prepared, *inputs[1:])
     floats = block_of(model_of("GptOssConfig")).experts
-    assert relative_error(holder.experts.gate_up_proj, floats.gate_up_proj.mT) < 0.15
-    floats.down_proj.copy_(holder.experts.down_proj.mT)
+    assert relative_error(holder.experts.gate_up_proj, floats.gate_up_proj) < 0.15
+    floats.down_proj.copy_(holder.experts.down_proj)
     assert relative_error(expected, floats(*inputs)) < 0.25
     with ng.use("sm90"):
         other.to("cpu")

@@ -56,7 +56,7 @@ def test_a_read_gets_the_float_values(read, mode):
         actual, expected = READS[read](weight), READS[read](values)
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
         assert torch.equal(actual, expected)
-    assert torch.equal(weight, values)
+    torch.testing.assert_close(weight, values, rtol=0, atol=0)
 
 
 def add_through_data(weight):
@@ -110,6 +110,11 @@ def test_a_write_that_cannot_be_quantized_names_the_layer_and_changes_nothing(wr
     assert torch.equal(weight, before)
 
 
+def test_a_change_that_rounds_away_is_reported():
+    with pytest.warns(UserWarning, match="smaller than the steps of mxfp4"):
+        model_of()[0].weight.add_(1e-5)
+
+
 def test_no_write_is_lost_through_numpy_and_no_codes_leak_through_safetensors():
     weight = model_of()[0].weight
     with pytest.raises(ValueError, match="read-only"):
@@ -157,6 +162,26 @@ def test_functional_call_takes_parameters_a_state_dict_or_floats():
     for tensors in (dict(other.named_parameters()), cloned, other.state_dict(), floats):
         assert torch.equal(functional_call(model, tensors, x), other(x))
     assert torch.equal(model(x), own)
+
+
+def test_functional_call_follows_the_rotation_of_the_weight_that_it_is_given():
+    plain, rotated, x = model_of(), model_of(Scheme(*PAIR, hadamard=32)), torch.randn(3, 128)
+    with torch.no_grad():
+        for model, other in ((plain, rotated), (rotated, plain)):
+            assert torch.equal(functional_call(model, dict(other.named_parameters()), x), other(x))
+
+
+def test_floats_that_accelerate_puts_in_a_weights_place_are_used_and_saved():
+    model, other, values, x = model_of(), model_of(), torch.randn(64, 128), torch.randn(3, 128)
+    model[0]._parameters["weight"] = type(model[0].weight)(values, requires_grad=False)
+    other.load_state_dict(model.state_dict())
+    assert torch.equal(other[0].weight, requantized(values))
+    assert torch.equal(other(x), model(x))
+
+
+def test_loading_into_the_meta_device_raises_and_is_not_lost():
+    with pytest.raises(RuntimeError, match="assign=True"), pytest.warns(UserWarning, match="meta"):
+        model_of().to("meta").load_state_dict(model_of().state_dict())
 
 
 def test_pruning_reaches_the_product():

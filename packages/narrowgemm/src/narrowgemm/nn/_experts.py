@@ -50,7 +50,8 @@ class Experts(QuantizedModule):
     """For each token, the sum over its slots of `weight * down(gate(gate_up(x)))`, through `narrowgemm.moe`.
 
     `gate_up` is `[E, 2I, H]` and `down` is `[E, H, I]`, in one format. `input_scales` has a static scale for each of
-    the two products. The other options are those of `Linear`.
+    the two products. With `transposed`, the parameters stand for `[E, H, 2I]` and `[E, I, H]`, as gpt-oss's do. The
+    other options are those of `Linear`.
     """
 
     weight_names = ("gate_up_proj", "down_proj")
@@ -75,6 +76,7 @@ class Experts(QuantizedModule):
         fast_accum: bool = False,
         batch_invariant: bool = False,
         dtype: torch.dtype | None = None,
+        transposed: bool = False,
     ) -> None:
         first, second = checked_weight("gate_up", gate_up, "E, 2I, H"), checked_weight("down", down, "E, H, I")
         if first.format != second.format:
@@ -91,11 +93,13 @@ class Experts(QuantizedModule):
         )
         dtype, self.gate = float_type(dtype, gate_up_bias), gate
         scales = None if input_scales is None else self._checked_scales(input_scales, 2).to(first.device)
-        # It checks the shapes, and that the activations' scales do not mix tokens.
-        checked = prepare_experts(first, second, activations=self.activations or dtype, gate=gate, input_scales=scales)
+        # This only checks the shapes, and that the activations' scales do not mix tokens.
+        blanks, static = (first.plain().to("meta"), second.plain().to("meta")), None if scales is None else (1.0, 1.0)
+        prepare_experts(*blanks, activations=self.activations or dtype, gate=gate, input_scales=static)
+        self.is_transposed = transposed
         self.num_experts, self.hidden_dim, self.intermediate_dim = second.shape
-        self._add_weight("gate_up_proj", checked.gate_up, Recipe(self.activations, weight_rounding, gate), dtype)
-        self._add_weight("down_proj", checked.down, Recipe(self.activations, weight_rounding), dtype)
+        self._add_weight("gate_up_proj", first, Recipe(self.activations, weight_rounding, gate, transposed), dtype)
+        self._add_weight("down_proj", second, Recipe(self.activations, weight_rounding, None, transposed), dtype)
         self._add_bias("gate_up_proj_bias", gate_up_bias, first)
         self._add_bias("down_proj_bias", down_bias, second)
         self.register_buffer("input_scales", scales)

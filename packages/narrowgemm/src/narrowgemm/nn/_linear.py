@@ -106,15 +106,17 @@ class BaseLinear(QuantizedModule):
         # Most calls are bound by the host, so this path avoids `Module.__getattr__` and the weight's tensor methods.
         parameters = self._parameters
         weight, bias, scale = parameters.get("weight"), parameters["bias"], self._buffers["input_scale"]
+        options = self._options
         if (
             type(weight) is not QuantizedWeight
             or type(input) is QTensor
+            or weight._storage.qtensor.hadamard != options.hadamard
             or is_autocast_enabled("cuda" if input.is_cuda else "cpu")  # type: ignore[union-attr]
             or (is_grad_enabled() and self._wants_gradient(input, weight, bias))
         ):
-            return self._multiply(input, bias, scale, self._options)
+            return self._multiply(input, bias, scale, options)
         storage = weight._storage
-        return linear(input, storage.qtensor, bias, scale, storage.input_multiplier, self._options)  # type: ignore[arg-type]
+        return linear(input, storage.qtensor, bias, scale, storage.input_multiplier, options)  # type: ignore[arg-type]
 
     @staticmethod
     def _wants_gradient(x: Any, weight: QuantizedWeight, bias: Tensor | None) -> bool:
@@ -127,6 +129,7 @@ class BaseLinear(QuantizedModule):
     def _multiply(self, x: Tensor | QTensor, bias: Tensor | None, scale: Tensor | None, options: Any) -> Tensor:
         """`forward` in full."""
         weight, autocast = self._weight("weight"), autocast_type(x.device)
+        options = options._replace(hadamard=weight.qtensor.hadamard)  # `functional_call` may bring another rotation
         if isinstance(x, QTensor):
             self._check_quantized_input(x, weight)
             options = options._replace(out_dtype=options.out_dtype or autocast or weight.dtype)

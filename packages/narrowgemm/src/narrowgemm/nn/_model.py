@@ -14,7 +14,17 @@ from ._calibrate import smoothing_factors, static_scales
 from ._module import QuantizedModule
 from ._parameter import QuantizedWeight
 from ._plan import Plan, match_plan, read_plan, refuse, shape_fault
-from ._replace import check_model, experts_fault, install, oriented, replacement, replacement_fault, weight_names
+from ._replace import (
+    adapters,
+    bias_name,
+    check_model,
+    experts_fault,
+    install,
+    oriented,
+    replacement,
+    replacement_fault,
+    weight_names,
+)
 from ._scheme import CALIBRATED, Scheme
 from ._stacked import is_stacked, routers
 from ._weight import quantize_weight
@@ -51,9 +61,13 @@ def planned_schemes(model: torch.nn.Module, plan: Plan, *, needs_values: bool = 
     check_model(model)
     modules = dict(model.named_modules(remove_duplicate=False))
     layers = [name for name, module in modules.items() if name and weight_names(module)]
-    stacks = {name for name in layers if is_stacked(modules[name])}
+    # peft wraps a layer as its `base_layer`, and "*.experts.*" is the usual pattern for separate experts.
+    unwrapped = {name: name.replace(".base_layer", "") for name in layers}
+    aliases = {name: [alias] + [f"{alias}."] * is_stacked(modules[name]) for name, alias in unwrapped.items()}
     others = {name: f"of class {type(module).__name__}" for name, module in modules.items() if name}
-    schemes, faults, overruled = match_plan(read_plan(plan), layers, others, routers(modules), stacks)
+    schemes, faults, overruled = match_plan(
+        read_plan(plan), layers, others, routers(modules) | adapters(modules), aliases
+    )
     for message in overruled:
         warnings.warn(message, stacklevel=3)
     first_names: dict[torch.nn.Module, str] = {}
@@ -111,9 +125,10 @@ def quantize_model(
     for names in tqdm(names_of.values(), "Quantizing", unit="layer", disable=disable):
         old = model.get_submodule(names[0])  # one at a time, so that each float weight is freed as it goes
         scheme, factor = schemes[names[0]], factors.get(names[0])
-        tensors: dict[str, Any] = {"input_scale": scales.get(names[0]), **dict(old.named_parameters(recurse=False))}
+        tensors: dict[str, Any] = {"input_scale": scales.get(names[0])}
         for attribute in weight_names(old):
             tensors[attribute] = quantize_weight(oriented(old, getattr(old, attribute)), scheme, factor)
+            tensors[bias_name(attribute)] = getattr(old, bias_name(attribute), None)
         new = replacement(old, scheme, tensors)
         for name in reversed(names):
             install(model, name, new)

@@ -15,7 +15,7 @@ from ._offload import OffloadedWeights, offloading_hook
 from ._parameter import QuantizedWeight, Storage, compact_copy
 from ._scheme import Scheme, check_input_scale
 from ._stored import CALL_OPTIONS, SCHEME_KEY, read_scheme, stored_scheme, stored_weight, take_weight
-from ._weight import Recipe, encoded
+from ._weight import Recipe
 
 Mover = Callable[[torch.Tensor], torch.Tensor]
 
@@ -104,7 +104,7 @@ class QuantizedModule(torch.nn.Module):
         settings, q = current_settings(), storage.qtensor
         wanted = (settings.target_for(q.device), settings.backend, self.activations or storage.dtype, q.device.type)
         if (wanted, q.layout) != self._prepared_for.get(name):
-            q = storage.recipe.prepared(q.plain(), storage.dtype).map(torch.Tensor.contiguous)
+            q = storage.recipe.prepared(q.plain(), storage.dtype).map(lambda part: part.detach().contiguous())
             self._prepared_for[name] = (wanted, q.layout)
         return replace(storage, qtensor=q)
 
@@ -121,7 +121,7 @@ class QuantizedModule(torch.nn.Module):
         elif blank.qtensor.multiplier is not None:
             raise ValueError(f"{self._label} is smoothed, so floats cannot stand in for its {name}; copy_ them into it")
         else:
-            q = encoded(given, blank.qtensor.format, blank.recipe.rounding, None, blank.qtensor.hadamard)
+            q = blank.quantized(given)
         weight = QuantizedWeight.around(Storage.of(blank.recipe.prepared(q, blank.dtype), blank.recipe, blank.dtype))
         return weight.requires_grad_(given.requires_grad)
 
@@ -138,6 +138,8 @@ class QuantizedModule(torch.nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_hf_hook" and (hook := offloading_hook(value)):
+            for weight_name, weight in self._weights().items():
+                self._record(weight_name, weight._storage)  # a cast through `.data` may have changed its dtype
             hook.weights_map = OffloadedWeights(hook.weights_map, self._blanks)
         super().__setattr__(name, value)
 
@@ -170,7 +172,8 @@ class QuantizedModule(torch.nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
         hook = offloading_hook(getattr(self, "_hf_hook", None))
-        for name, weight in self._weights().items():
+        for name in filter(self._parameters.__contains__, self.weight_names):
+            weight = self._weight(name)
             # To save an offloaded model, transformers fetches the entries that are parameters, which these are not.
             q = hook.weights_map[name].qtensor if hook and weight.is_meta else weight.qtensor
             destination.update({prefix + key: value for key, value in stored_weight(name, q).items()})
@@ -220,10 +223,15 @@ class QuantizedModule(torch.nn.Module):
         missing_keys += [key for key in missing if key.removeprefix(prefix) not in self.weight_names]
         missing_keys += [f"{prefix}{name}_data" for name in self.weight_names if name not in weights]
         for name, q in weights.items():
-            held = getattr(self, name)._storage
+            weight = self._weight(name)
+            held = weight._storage
             if local_metadata.get("assign_to_params_buffers"):
                 self._prepared_for.pop(name, None)
                 self._hold(name, self._prepared(name, Storage.of(q, held.recipe, held.dtype)))
+            elif weight is not self._parameters.get(name):
+                error_msgs.append(f"layer {prefix.removesuffix('.')!r}: another tensor stands in for its {name}")
+            elif weight.is_meta and not q.data.is_meta:
+                error_msgs.append(f"layer {prefix.removesuffix('.')!r}: it is on the meta device; pass assign=True")
             else:
                 held.fill(q)
                 self._record(name, held)

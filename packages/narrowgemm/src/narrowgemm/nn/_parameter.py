@@ -6,6 +6,7 @@ and one that writes it, or a view of it, quantizes it again. Only copies and mov
 
 import copy
 import itertools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -46,13 +47,23 @@ class Storage:
     def is_traced(self) -> bool:
         return type(self.qtensor.data) is not torch.Tensor
 
+    @property
+    def shape(self) -> torch.Size:
+        *leading, n, k = self.qtensor.shape
+        return torch.Size((*leading, k, n) if self.recipe.transposed else (*leading, n, k))
+
     @cached_property
     def flattened(self) -> tuple[list[str], Any]:
         """The result of `__tensor_flatten__`, in plain values. Each call of a compiled model asks for it twice."""
         q, recipe = self.qtensor, self.recipe
         names = [f"_part_{name}" for name in q.parts]
         names += [f"_{name}" for name in ("input_multiplier", "floats") if getattr(self, name) is not None]
-        use = (recipe.activations and recipe.activations.name, recipe.rounding, gate_options(recipe.gate))
+        use = (
+            recipe.activations and recipe.activations.name,
+            recipe.rounding,
+            gate_options(recipe.gate),
+            recipe.transposed,
+        )
         return names, ((q.format.name, q.layout, q._shape, q.hadamard, self.dtype, *use), None)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -66,27 +77,44 @@ class Storage:
 
     def read(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         dtype = dtype or self.dtype
-        return decoded(self.qtensor, dtype) if self.floats is None else self.floats.to(dtype, copy=True)
+        if self.floats is not None:
+            return self.floats.to(dtype, copy=True)
+        return self.recipe.oriented(decoded(self.qtensor, dtype)).contiguous()
 
     def write(self, values: torch.Tensor) -> None:
         if self.qtensor.data.is_meta:
             return
         if self.is_traced:
             raise RuntimeError("a quantized layer's weight cannot be written under torch.compile or torch.export")
-        if not torch.equal(values, self.read(values.dtype)):  # quantizing again could move a checkpoint's scales
-            self.fill(self.quantized(values))
-            self.floats = None if self.owner else values
+        if values.shape != self.shape:
+            raise ValueError(f"{self}, cannot take values of shape {list(values.shape)}")
+        before = self.read()
+        if torch.equal(values, before):  # quantizing again could move a checkpoint's scales
+            return
+        self.fill(self.quantized(values))
+        if self.owner is None:
+            self.floats = values
+            return
+        wanted, made = ((after.float() - before).flatten() for after in (values, self.read()))
+        if 2 * (made * wanted).sum() < wanted.square().sum():
+            warnings.warn(
+                f"a change to a weight was smaller than the steps of {self.qtensor.format}, which rounded most of it "
+                "away; leave such an adapter unmerged, or merge it before quantizing",
+                stacklevel=1,
+            )
 
     def quantized(self, values: torch.Tensor) -> QTensor:
         """`values` in this weight's format, under its transforms."""
         q = self.qtensor
-        if values.dtype not in (*FLOATS, torch.float64) or values.shape[-1:] != q.shape[-1:]:
+        # A matrix may have more or fewer rows, as a head has that is tied to a resized embedding.
+        fits = values.shape == self.shape or (len(q.shape) == 2 and values.shape[1:] == q.shape[1:])
+        if values.dtype not in (*FLOATS, torch.float64) or not fits:
             raise ValueError(f"{self}, cannot take {values.dtype} values of shape {list(values.shape)}")
         if self.owner and not values.is_meta and not values.isfinite().all():
             raise ValueError(f"{self}, cannot take a NaN or an infinity, and is unchanged")
         multiplier = None if q.multiplier is None else q.multiplier.to(values.device)
         values = values if values.dtype in FLOATS else values.float()
-        return encoded(values, q.format, self.recipe.rounding, multiplier, q.hadamard)
+        return encoded(self.recipe.oriented(values), q.format, self.recipe.rounding, multiplier, q.hadamard)
 
     def fill(self, q: QTensor) -> None:
         """In place where the layout allows, so that a captured CUDA graph sees the new values."""
@@ -106,8 +134,12 @@ class Storage:
                 self.input_multiplier.copy_(new.input_multiplier)
         self.floats = None
 
+    def can_take_codes_of(self, other: "Storage") -> bool:
+        same_way = self.recipe.transposed == other.recipe.transposed
+        return other.floats is None and same_way and alike(self.qtensor, other.qtensor)
+
     def __str__(self) -> str:
-        return f"the weight of {self.owner or 'a layer'}, which is {self.qtensor.format} {list(self.qtensor.shape)}"
+        return f"the weight of {self.owner or 'a layer'}, which is {self.qtensor.format} {list(self.shape)}"
 
 
 def _arrangement(q: QTensor) -> object:
@@ -194,8 +226,8 @@ class WeightView(torch.Tensor):
 
     @staticmethod
     def __tensor_unflatten__(inner: Mapping[str, Any], context: Any, size: Any, stride: Any) -> "WeightView":
-        (format, layout, shape, hadamard, dtype, activations, rounding, gate), view = context
-        recipe = Recipe(activations and Format.of(activations), rounding, gate_from(gate))
+        (format, layout, shape, hadamard, dtype, activations, rounding, gate, transposed), view = context
+        recipe = Recipe(activations and Format.of(activations), rounding, gate_from(gate), transposed)
         parts = {name.removeprefix("_part_"): part for name, part in inner.items() if name.startswith("_part_")}
         q = QTensor(format=Format.of(format), layout=layout, _shape=shape, hadamard=hadamard, **parts)
         storage = Storage(q, recipe, dtype, inner.get("_input_multiplier"), floats=inner.get("_floats"))
@@ -219,6 +251,8 @@ class WeightView(torch.Tensor):
         if func is aten.record_stream.default:
             args[0]._storage.map(lambda part: part.record_stream(args[1]) or part)
             return None
+        if func.namespace == "c10d":  # these write their arguments later, and their schemas do not say which
+            raise RuntimeError(f"{func} cannot take a quantized layer's weight; send the layer's state dict instead")
         if torch.Tag.inplace_view in func.tags and func is not aten.detach_.default:
             raise RuntimeError(f"{func} would change the shape or the memory of {args[0]._storage}")
         if func.is_view or func in (aten.pin_memory.default, aten.type_as.default):
@@ -233,10 +267,10 @@ class WeightView(torch.Tensor):
 
 def _view(func: Any, source: WeightView, *args: Any, **kwargs: Any) -> Any:
     storage = source._storage
-    shadow = source._within(torch.empty(storage.qtensor.shape, dtype=storage.dtype, device="meta"))
+    shadow = source._within(torch.empty(storage.shape, dtype=storage.dtype, device="meta"))
 
     def wrap(view: torch.Tensor) -> WeightView:
-        whole = (view.shape, view.dtype) == (storage.qtensor.shape, storage.dtype) and view.is_contiguous()
+        whole = (view.shape, view.dtype) == (storage.shape, storage.dtype) and view.is_contiguous()
         kind = QuantizedWeight if whole else WeightView
         geometry = {"strides": view.stride(), "storage_offset": view.storage_offset(), "dtype": view.dtype}
         with torch.inference_mode(source.is_inference()):  # a view shares its base's version counter
@@ -274,6 +308,7 @@ class QuantizedWeight(WeightView):
     qtensor: QTensor = _held("qtensor")
     format, scale = _of_qtensor("format"), _of_qtensor("scale")
     zero_point, global_scale = _of_qtensor("zero_point"), _of_qtensor("global_scale")
+    is_transposed = _held("recipe.transposed")
     multiplier, hadamard = _of_qtensor("multiplier"), _of_qtensor("hadamard")
 
     def __new__(cls, data: torch.Tensor, requires_grad: bool = False, **_: Any) -> Any:
@@ -287,7 +322,7 @@ class QuantizedWeight(WeightView):
 
     @staticmethod
     def around(storage: Storage) -> "QuantizedWeight":
-        return QuantizedWeight._wrap(storage, storage.qtensor.shape)
+        return QuantizedWeight._wrap(storage, storage.shape)
 
     @property
     def layout(self) -> Any:  # type: ignore[override]
@@ -323,7 +358,7 @@ class QuantizedWeight(WeightView):
         """`values`, on their device and standing for their dtype, as this weight would store them."""
         held = self._storage
         dtype = values.dtype if values.dtype in FLOATS else torch.float32
-        if type(values) is QuantizedWeight and values._storage.floats is None and alike(values.qtensor, held.qtensor):
+        if isinstance(values, QuantizedWeight) and held.can_take_codes_of(values._storage):
             given = values._storage
             return given if given.recipe == held.recipe else replace(given, recipe=held.recipe)
         values = values.dequantize() if isinstance(values, WeightView) else values
@@ -359,10 +394,12 @@ class QuantizedWeight(WeightView):
 
 
 class _Layout(str):
-    """The QTensor's layout by name. It also equals `torch.strided`, which is what torch means by `layout`."""
+    """The QTensor's layout by name. It also passes for `torch.strided`, which is what torch means by `layout`."""
 
     __slots__ = ()
-    __hash__ = str.__hash__
+
+    def __hash__(self) -> int:
+        return hash(torch.strided)
 
     def __eq__(self, other: object) -> bool:
         return other is torch.strided or str(self) == other
@@ -392,11 +429,10 @@ def _to_copy(weight: QuantizedWeight, **to: Any) -> Any:
 
 
 def _copy(weight: QuantizedWeight, source: torch.Tensor, non_blocking: bool = False) -> Any:
-    if type(source) is not QuantizedWeight or source._storage.floats is not None or weight._storage.is_traced:
+    held = weight._storage
+    if not isinstance(source, QuantizedWeight) or held.is_traced or not held.can_take_codes_of(source._storage):
         return NotImplemented
-    if not alike(source.qtensor, weight.qtensor):
-        return NotImplemented
-    weight._storage.fill(source.qtensor)
+    held.fill(source.qtensor)
     return weight
 
 

@@ -59,23 +59,24 @@ def match_plan(
     schemes: Mapping[str, Scheme | None],
     layers: Collection[str],
     others: Mapping[str, str],
-    routers: Collection[str] = (),
-    stacks: Collection[str] = (),
+    spared: Collection[str] = (),
+    aliases: Mapping[str, Sequence[str]] | None = None,
 ) -> tuple[dict[str, Scheme | None], list[str], list[str]]:
     """Each layer's scheme, a message for each pattern that matches nothing, and one for each that is overruled.
 
-    `others` describes the names that are not linear layers, for those messages. One of the `routers` is quantized only
-    by a pattern that ends with its own name. The `stacks` of experts also match "*.experts.*", as separate experts do.
+    `others` describes the names that are not linear layers, for those messages. A `spared` module, such as a router,
+    is quantized only by a pattern that ends with its own name. A layer also answers to its `aliases`.
     """
+    names = {name: {name, *(aliases or {}).get(name, ())} for name in layers}
     chosen: dict[str, Scheme | None] = {}
     unmatched, overruled = [], []
     for pattern, scheme in schemes.items():
-        matched = [n for n in layers if fnmatchcase(n, pattern) or (n in stacks and fnmatchcase(f"{n}.", pattern))]
+        matched = [name for name in layers if any(fnmatchcase(alias, pattern) for alias in names[name])]
         if scheme is not None:
-            matched = [name for name in matched if name not in routers or pattern.endswith(name.rpartition(".")[2])]
+            matched = [name for name in matched if name not in spared or pattern.endswith(name.rpartition(".")[2])]
         if not matched:
-            if scheme is not None or not any(fnmatchcase(name, pattern) for name in routers):
-                unmatched.append(_unmatched(pattern, [name for name in layers if name not in routers], others))
+            if scheme is not None or not any(fnmatchcase(name, pattern) for name in spared):
+                unmatched.append(_unmatched(pattern, [name for name in layers if name not in spared], others))
         elif pattern != "*" and all(chosen.get(name, scheme) != scheme for name in matched):
             overruled.append(f"pattern {pattern!r} has no effect, since the first match wins; move it earlier")
         chosen = dict.fromkeys(matched, scheme) | chosen

@@ -51,6 +51,20 @@ def oriented(module: torch.nn.Module, weight: torch.Tensor) -> torch.Tensor:
     return weight.mT if transposed else weight
 
 
+def bias_name(weight_name: str) -> str:
+    return "bias" if weight_name == "weight" else f"{weight_name}_bias"
+
+
+def adapters(modules: Mapping[str, torch.nn.Module]) -> set[str]:
+    """The modules that peft trains."""
+    roots = [
+        f"{name}.{part}".lstrip(".")
+        for name, module in modules.items()
+        for part in getattr(type(module), "adapter_layer_names", ())
+    ]
+    return {name for root in roots if root in modules for name, _ in modules[root].named_modules(prefix=root)}
+
+
 def replacement_fault(name: str, modules: Mapping[str, torch.nn.Module]) -> str | None:
     """Why putting a quantized layer in this one's place would change more than the product, if so."""
     layer = modules[name]
@@ -94,14 +108,14 @@ def replacement(old: torch.nn.Module, scheme: Scheme, tensors: Mapping[str, Any]
     first = getattr(old, names[0])
     device, biases = tensors[names[0]].device, {}
     for name in names:
-        shape, bias_name = oriented(old, getattr(old, name)).shape, "bias" if name == "weight" else f"{name}_bias"
+        shape, bias = oriented(old, getattr(old, name)).shape, bias_name(name)
         if not isinstance(tensors[name], QTensor) or tensors[name].shape != shape:
             raise ValueError(f"its {name} is {list(tensors[name].shape)} in the checkpoint, {list(shape)} in the model")
-        given, held = tensors.get(bias_name), getattr(old, bias_name, None)
+        given, held = tensors.get(bias), getattr(old, bias, None)
         if (given is None) != (held is None):
-            raise ValueError(f"only the {'model' if given is None else 'checkpoint'} gives it a {bias_name}")
+            raise ValueError(f"only the {'model' if given is None else 'checkpoint'} gives it a {bias}")
         if given is not None and held is not None:
-            biases[bias_name] = given.detach().to(device, held.dtype).requires_grad_(held.requires_grad)
+            biases[bias] = given.detach().to(device, held.dtype).requires_grad_(held.requires_grad)
     scale = tensors.get("input_scales", tensors.get("input_scale"))
     if scale is None and isinstance(scheme.input_scale, int | float):
         scale = [scheme.input_scale] * len(names)
@@ -123,11 +137,13 @@ def replacement(old: torch.nn.Module, scheme: Scheme, tensors: Mapping[str, Any]
             down_bias=biases.get("down_proj_bias"),
             input_scales=scale,
             dtype=first.dtype,
+            transposed=is_transposed(old),
             **{
                 name: getattr(scheme, name)
                 for name in ("activations", "weight_rounding", "fast_accum", "batch_invariant")
             },
         )
+        new.is_transposed = getattr(old, "is_transposed", False)  # as peft would have found it, for an adapter's shape
     for holder in (new, *new.parameters()):
         holder._is_hf_initialized = True  # type: ignore[attr-defined]  # or transformers' init_weights draws new values
     return new.train(old.training)

@@ -18,11 +18,19 @@ from ._scheme import Scheme
 
 @dataclass(frozen=True)
 class Recipe:
-    """What a weight must know, beyond its QTensor, to be quantized and prepared again."""
+    """What a weight must know, beyond its QTensor, to be read, quantized and prepared again.
+
+    With `transposed`, it stands for `[..., K, N]`, as the float parameter that it replaced was.
+    """
 
     activations: Format | None
     rounding: str | None = None
     gate: Gate | None = None
+    transposed: bool = False
+
+    def oriented(self, values: torch.Tensor) -> torch.Tensor:
+        """From the parameter's orientation to the QTensor's, or back."""
+        return values.mT if self.transposed else values
 
     def prepared(self, q: QTensor, dtype: torch.dtype) -> QTensor:
         if q.data.is_meta:
