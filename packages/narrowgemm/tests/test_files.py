@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import signal
 import stat
 import weakref
 from collections import OrderedDict
@@ -15,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import narrowgemm as ng
-from narrowgemm._checkpoints import convert, native
+from narrowgemm._checkpoints import convert, converters, native, shards
 from narrowgemm._cli import main
 from narrowgemm._tensor.qtensor import in_layout
 from narrowgemm_formats import FORMATS
@@ -53,7 +54,7 @@ def sharded(tmp_path):
         places |= dict.fromkeys(part, name)
     (folder / INDEX).write_text(json.dumps({"weight_map": places}))
     (folder / "config.json").write_text('{"hidden_size": 64}')
-    (folder / "optimizer.state").touch()
+    (folder / "optimizer.pt").touch()
     return folder
 
 
@@ -73,8 +74,56 @@ def test_a_round_trip_keeps_every_value_and_stores_plain_layouts(file):
         assert torch.equal(ng.dequantize(loaded[name]), ng.dequantize(q))
     assert all(torch.equal(loaded[name], value) for name, value in floats.items())
     assert torch.equal(stored["prepared:data"], matrix.data)
-    with safe_open(file, "pt") as opened:
-        assert opened.metadata()["narrowgemm.format_version"] == "1"
+
+
+def test_every_part_is_kept_and_only_a_file_with_new_ones_has_version_2(file):
+    x, versions = torch.randn(3, 8, 64), {}
+    tensors = {
+        "usual": ng.quantize(x, "mxfp4"),
+        "zero_point": ng.quantize(x + 1, "int4:float32:1x32:zero_point"),
+        "global_scale": ng.quantize(x, "nvfp4"),
+        "transformed": ng.quantize(x, "fp8_row", multiplier=torch.rand(64) + 0.5, hadamard=32),
+    }
+    for name, q in tensors.items():
+        ng.save({"w": q, "x:multiplier": x}, file)
+        loaded = ng.load(file)
+        assert (loaded["w"].format, loaded["w"].hadamard, list(loaded["w"].parts)) == (q.format, q.hadamard, [*q.parts])
+        assert all(loaded["w"].parts[key].tolist() == part.tolist() for key, part in q.parts.items())
+        assert torch.equal(loaded["x:multiplier"], x)
+        with safe_open(file, "pt") as opened:
+            versions[name] = opened.metadata()["narrowgemm.format_version"]
+    assert versions == {"usual": "1", "zero_point": "2", "global_scale": "2", "transformed": "2"}
+    with pytest.raises(ValueError, match="'w:multiplier' is reserved"):
+        ng.save({"w": tensors["transformed"], "w:multiplier": x}, file)
+
+
+def test_saving_over_a_link_leaves_what_it_points_to(file, tmp_path):
+    save_file({"shared": torch.ones(1)}, tmp_path / "blob")
+    file.symlink_to("blob")
+    ng.save({"mine": torch.ones(1)}, file)
+    assert (list(ng.load(file)), list(load_file(tmp_path / "blob"))) == (["mine"], ["shared"])
+
+
+def test_each_file_is_opened_once(sharded, monkeypatch):
+    opened = []
+    monkeypatch.setattr(shards, "safe_open", lambda file, kind: opened.append(file.name) or safe_open(file, kind))
+    assert len(ng.load(sharded)) == 10
+    assert opened == [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
+
+
+@pytest.mark.parametrize("overtaken", ["before", "after"])
+def test_a_load_that_a_save_overtakes_gives_one_version_whole(file, monkeypatch, overtaken):
+    ng.save({"a": torch.zeros(9), "b": torch.zeros(9)}, file)
+    pending = [{"a": torch.ones(5), "b": torch.ones(5)}]
+
+    def racing(path, kind):
+        opened = safe_open(path, kind) if overtaken == "after" else None
+        if pending:
+            ng.save(pending.pop(), file)
+        return opened or safe_open(path, kind)
+
+    monkeypatch.setattr(shards, "safe_open", racing)
+    assert {name: x.tolist() for name, x in ng.load(file).items()} == {"a": [1] * 5, "b": [1] * 5}
 
 
 def test_a_version_1_file_still_opens(file):
@@ -130,7 +179,7 @@ def test_what_cannot_be_saved_is_named(file, tensors, cause):
 @pytest.mark.parametrize(
     ("metadata", "dropped", "cause"),
     [
-        ({"narrowgemm.format_version": "2"}, None, "format version 2.*upgrade"),
+        ({"narrowgemm.format_version": "3"}, None, "format version 3.*upgrade"),
         ({"narrowgemm.quantized": "["}, None, "damaged"),
         ({"narrowgemm.quantized": "{}"}, None, "no format for 'w:"),
         ({"narrowgemm.quantized": '{"w": {"format": "fp8_row"}}'}, None, "'w' contradicts its metadata"),
@@ -184,6 +233,17 @@ def test_an_index_cannot_point_outside_its_folder(sharded, file, place):
         ng.load(sharded)
 
 
+def test_an_index_beside_a_single_file_is_one_checkpoint_unless_its_shards_are_there_too(sharded):
+    state = network(2).state_dict()
+    save_file(state, sharded / "model.safetensors")
+    with pytest.raises(ValueError, match="several checkpoints"):
+        ng.load(sharded)
+    (sharded / "model-00001-of-00003.safetensors").unlink()
+    assert torch.equal(ng.load(sharded)["head.weight"], state["head.weight"])
+    (sharded / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(state, "model.safetensors")}))
+    assert torch.equal(ng.load(sharded)["head.weight"], state["head.weight"])
+
+
 def test_an_index_must_agree_with_its_shards(sharded):
     (sharded / INDEX).write_text(json.dumps({"weight_map": {"x": "model-00001-of-00003.safetensors"}}))
     with pytest.raises(ValueError, match=r"puts 'x' in .* which does not hold it"):
@@ -210,6 +270,15 @@ def test_tied_weights_stay_tied(file):
     assert torch.equal(empty.head.weight, network().embed.weight)
 
 
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_a_tie_gives_way_to_different_stored_values(file, device):
+    with torch.device(device):
+        tied = network(1)
+    tied.head.weight = tied.embed.weight
+    ng.save(network().state_dict(), file)
+    assert torch.equal(ng.load_model(tied, file)(TOKENS), network()(TOKENS))
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -221,6 +290,9 @@ def test_tied_weights_stay_tied(file):
         ({"blocks.0.input_scale": None}, "'blocks.0': its input_scale is missing"),
         ({"blocks.2.bias": None}, "only the model gives it a bias"),
         ({"blocks.2.weight_scale": None}, "weight_scale is missing"),
+        ({"blocks.2.narrowgemm_scheme": None}, "narrowgemm_scheme is missing"),
+        ({"blocks.2.weight_scale": torch.full((64, 2), 255, dtype=torch.uint8)}, "'blocks.2': its scale holds a NaN"),
+        ({"blocks.1.weight_scale": torch.full((64, 1), torch.inf)}, "'blocks.1': its scale holds a NaN"),
         ({"blocks.2.narrowgemm_scheme": torch.tensor(list(b'{"zero_points": 1}'), dtype=torch.uint8)}, "newer"),
     ],
 )
@@ -247,9 +319,7 @@ def test_convert_equals_quantize_model(sharded, tmp_path, file, capsys):
         assert "10/10" in printed.err
         assert "Quantized 4 layers" in printed.out
         assert torch.equal(ng.load_model(network(1), destination)(TOKENS), expected)
-    assert set(os.listdir(tmp_path / "out")) == {
-        name.replace("model", "narrowgemm") for name in os.listdir(sharded)
-    } - {"optimizer.state"}
+    assert sorted(os.listdir(tmp_path / "out")) == ["config.json", "narrowgemm.safetensors"]
     other = ng.quantize_model(network(1), PLAN)
     other.load_state_dict(ng.load(tmp_path / "out"))
     assert torch.equal(other(TOKENS), expected)
@@ -260,12 +330,80 @@ def test_convert_holds_one_shard_at_a_time(sharded, tmp_path, monkeypatch):
 
     def save(tensors, path):
         assert all(earlier() is None for earlier in written)
-        written.extend(map(weakref.ref, tensors.values()))
+        written.extend(weakref.ref(q) for q in tensors.values() if isinstance(q, ng.QTensor))
         ng.save(tensors, path)
 
-    monkeypatch.setattr(convert, "save", save)
+    monkeypatch.setattr(converters, "save", save)
+    monkeypatch.setattr(convert, "SHARD_BYTES", 3000)
     assert run_convert(sharded, tmp_path / "out") == 0
-    assert len(written) == 15
+    assert len(written) == 4
+    assert len(list((tmp_path / "out").glob("narrowgemm-0000?-of-00006.safetensors"))) == 6
+    assert torch.equal(ng.load_model(network(1), tmp_path / "out")(TOKENS), ng.quantize_model(network(), PLAN)(TOKENS))
+
+
+def test_convert_keeps_the_other_files_and_the_destinations_permissions(sharded, tmp_path, capsys):
+    kept = ["source.spm", "bpe.codes", "tokenizer.model.v3", "templates/chat.jinja"]
+    for name in (*kept, "original/consolidated.pth", "original/params.json", ".git/config", ".env"):
+        (sharded / name).parent.mkdir(exist_ok=True)
+        (sharded / name).write_text(name)
+    out = tmp_path / "out"
+    out.mkdir(0o700)
+    assert run_convert(sharded, out) == 0
+    assert "linked folders: optimizer.pt, original\n" in capsys.readouterr().out
+    found = {path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file()}
+    assert found == {*kept, "config.json", "narrowgemm.safetensors"}
+    assert [(out / name).read_text() for name in kept] == kept
+    assert stat.S_IMODE(out.stat().st_mode) == 0o700
+
+
+def while_converting(monkeypatch, action):
+    pending, quantize = [action], converters.quantize_weight
+    monkeypatch.setattr(
+        converters, "quantize_weight", lambda *given: (pending and pending.pop()(), quantize(*given))[1]
+    )
+
+
+@pytest.mark.parametrize("name", ["out", "out.safetensors"])
+def test_convert_leaves_nothing_after_sigterm(sharded, tmp_path, monkeypatch, name):
+    usual = signal.getsignal(signal.SIGTERM)
+    while_converting(monkeypatch, lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        run_convert(sharded, tmp_path / name)
+    assert (sorted(os.listdir(tmp_path)), signal.getsignal(signal.SIGTERM)) == (["plan.json", "source"], usual)
+
+
+def test_convert_removes_what_a_killed_run_left_but_not_a_live_runs_work(sharded, tmp_path, monkeypatch):
+    (tmp_path / ".narrowgemm-killed.partial/result").mkdir(parents=True)
+    while_converting(monkeypatch, lambda: run_convert(sharded, tmp_path / "second"))
+    assert run_convert(sharded, tmp_path / "first") == 0
+    assert sorted(os.listdir(tmp_path)) == ["first", "plan.json", "second", "source"]
+    assert ng.load(tmp_path / "first").keys() == ng.load(tmp_path / "second").keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs", "was_there"),
+    [
+        ("out.safetensors", "out.safetensors", False),
+        ("out", "out", False),
+        ("out", "out/x", False),
+        ("out", "out/x", True),
+    ],
+)
+def test_convert_never_overwrites_what_appeared_meanwhile(
+    sharded, tmp_path, monkeypatch, capsys, name, theirs, was_there
+):
+    def appear():
+        (tmp_path / theirs).parent.mkdir(exist_ok=True)
+        (tmp_path / theirs).write_text("theirs")
+
+    if was_there:
+        (tmp_path / name).mkdir()
+    while_converting(monkeypatch, appear)
+    assert run_convert(sharded, tmp_path / name) == 2
+    assert "already exists" in capsys.readouterr().err
+    left = [path for path in tmp_path.rglob("*") if sharded not in path.parents]
+    assert set(left) == {sharded, tmp_path / "plan.json", tmp_path / name, tmp_path / theirs}
+    assert (tmp_path / theirs).read_text() == "theirs"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -1,118 +1,114 @@
 """Opening any checkpoint: ours or a peer's, one file or many."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
-from ..nn import Scheme
+import torch
+
+from .._tensor.qtensor import QTensor
 from ..nn._plan import refuse
 from ..nn._stored import SCHEME_KEY
-from . import documents
-from .block_fp8 import BlockFp8
-from .compressed_tensors import CompressedTensors
-from .gpt_oss import expert_parts, read_experts
 from .native import StrPath, Value, is_native, read_native
-from .peer_layer import CACHE_SCALES, Peer, StoredLayer
-from .quark import Quark
-from .shards import FLOAT_TYPES, Shards
+from .peers import quantization_config, take_peer_weights
+from .shards import Shards
+from .state_dicts import has_schemes, take_own_weights
+from .weights import Source, StoredWeight
 
-_PEERS: dict[str, type[Peer]] = {"quark": Quark, "compressed-tensors": CompressedTensors, "fp8": BlockFp8}
-_SIGNS_OF_QUANTIZING = {"weight_scale", "weight_scale_inv", "weight_packed", "qweight"}
+METHOD = "narrowgemm"  # our `quant_method`
+BY_NAME_STEM = "narrowgemm"  # of the files that `convert` writes without knowing the model
+
+
+class Form(Enum):
+    """Which of transformers' conversions lie between a checkpoint and its model."""
+
+    ORIGINAL = auto()  # all: tensors may be renamed, stacked, split or permuted
+    RENAMED = auto()  # only the names differ, as in what a quantized model's `save_pretrained` writes
+    STATE_DICT = auto()  # none, wherever a name is already the model's
 
 
 @dataclass
 class Checkpoint:
-    """`schemes` are those that a peer's config declares. `experts` are stacks that a model holds as `[E, K, N]`."""
+    """Each quantized weight is under the name of the float parameter that it stands for, and the rest in `tensors`.
 
-    tensors: dict[str, Value] = field(default_factory=dict)
-    schemes: dict[str, Scheme] = field(default_factory=dict)
-    experts: list[str] = field(default_factory=list)
+    Both may be views of mapped files.
+    """
 
-
-def quantization_config(shards: Shards) -> Mapping[str, Any] | None:
-    config = shards.config()
-    places = (config, documents.field(config, "text_config", dict, {}))
-    found = (
-        documents.field(p, key, dict, None) for p in places for key in ("quantization_config", "compression_config")
-    )
-    return next(filter(None, found), None)
+    tensors: dict[str, Source] = field(default_factory=dict)
+    weights: dict[str, StoredWeight] = field(default_factory=dict)
+    form: Form = Form.ORIGINAL
+    from_peer: bool = False
+    by_name: bool = False  # converted without its model
 
 
-def quantized_layers(shards: Shards) -> dict[str, list[str]]:
-    """The layers whose tensors look like a peer's quantized ones, each with the last parts of those names."""
-    parts, found = defaultdict(list), []
-    for name, header in shards.headers.items():
-        layer, _, part = name.rpartition(".")
-        parts[layer].append(part)
-        if part in _SIGNS_OF_QUANTIZING or (part == "weight" and header.dtype not in FLOAT_TYPES):
-            found.append(layer)
-    return {layer: parts[layer] for layer in found if layer and SCHEME_KEY not in parts[layer]}
+def is_ours(config: Mapping[str, Any] | None) -> bool:
+    return config is not None and config.get("quant_method") == METHOD
 
 
-def _peer(config: Mapping[str, Any] | None, first_layer: str) -> Peer:
-    if config is None:
-        raise ValueError(
-            f"layer {first_layer!r} is quantized, but there is no config.json with a quantization_config to say how; "
-            "name the checkpoint's whole folder"
-        )
-    method = documents.field(config, "quant_method", str)
-    if method not in _PEERS:
-        raise ValueError(f"layer {first_layer!r} is quantized by {method!r}; only {', '.join(_PEERS)} layers are read")
-    return _PEERS[method](config)
+def _form(shards: Shards, config: Mapping[str, Any] | None, by_name: bool) -> Form:
+    if is_ours(config) and has_schemes(shards.tensors):
+        return Form.RENAMED
+    alone = bool(shards.metadata) and not shards.document()
+    return Form.STATE_DICT if alone or (is_native(shards) and not by_name) else Form.ORIGINAL
 
 
-def _read_layer(peer: Peer, layer: StoredLayer, into: Checkpoint) -> None:
-    into.tensors[f"{layer.name}.weight"], into.schemes[layer.name] = peer.read(layer)
-    layer.refuse_zero_points("input_zero_point")
-    if into.schemes[layer.name].input_scale is not None:
-        scale = layer.take("input_scale", ["BF16", "F16", "F32"]).float()
-        if scale.numel() != 1:
-            raise ValueError(f"its input_scale has shape {list(scale.shape)}, but the config implies one number")
-        into.tensors[f"{layer.name}.input_scale"] = scale.reshape(1)
-    for part in layer.left & {"bias", *CACHE_SCALES}:
-        into.tensors[f"{layer.name}.{part}"] = layer.take(part)
-    if layer.left:
-        raise ValueError(f"it has {' and '.join(sorted(layer.left))}, which its scheme in the config does not use")
+def open_checkpoint(shards: Shards, config: Mapping[str, Any] | None = None) -> Checkpoint:
+    """`config` is a `quantization_config` to use in place of the folder's."""
+    config, native = config or quantization_config(shards), is_native(shards)
+    values: dict[str, Any] = read_native(shards) if native else dict(shards.tensors)
+    by_name = native and any(file.name.startswith(BY_NAME_STEM) for file in shards.metadata)
+    weights, form = take_own_weights(values), _form(shards, config, by_name)
+    if weights or native or is_ours(config):
+        return Checkpoint(values, weights, form, by_name=by_name)
+    weights = take_peer_weights(values, config)
+    return Checkpoint(values, weights, form, from_peer=bool(weights))
 
 
-def _read_peer(shards: Shards) -> Checkpoint:
-    config, layers, experts = quantization_config(shards), quantized_layers(shards), expert_parts(shards)
-    if config is not None and not layers and not experts:
-        raise ValueError(
-            f"the config says that {config.get('quant_method')!r} quantized it, but no tensor is a quantized weight"
-        )
-    checkpoint, faults = Checkpoint(experts=list(experts)), []
-    peer = _peer(config, next(iter(layers))) if layers else None
-    for name in (*layers, *experts):
-        try:
-            if peer is not None and name in layers:
-                _read_layer(peer, StoredLayer(shards, name, layers[name]), checkpoint)
-            else:
-                checkpoint.tensors[f"{name}.weight"] = read_experts(shards, *experts[name])
-        except (TypeError, ValueError) as error:
-            faults.append(f"layer {name!r}: {error}")
-    refuse("some layers cannot be read", faults)
-    taken = {part for pair in experts.values() for part in pair}
-    rest = [name for name in shards.headers if name not in taken and name.rpartition(".")[0] not in layers]
-    checkpoint.tensors |= {name: shards.read(name) for name in rest}
-    return checkpoint
-
-
-def read_checkpoint(path: StrPath) -> Checkpoint:
-    shards = Shards.at(Path(path))
+@contextmanager
+def naming(path: StrPath) -> Iterator[None]:
+    """Makes sure that an error says which checkpoint it is about."""
     try:
-        return Checkpoint(read_native(shards)) if is_native(shards) else _read_peer(shards)
+        yield
     except ValueError as error:
         if str(path) in str(error):
             raise
         raise ValueError(f"{str(path)!r}: {error}") from None
 
 
+def _values(shards: Shards) -> Mapping[str, Any]:
+    if is_native(shards):
+        return read_native(shards)
+    ours = has_schemes(shards.tensors)
+    if ours and not is_ours(quantization_config(shards)):
+        return shards.tensors  # a state dict, which comes back as it was saved
+    checkpoint, faults = open_checkpoint(shards), []
+    values: dict[str, Any] = dict(checkpoint.tensors)
+    for name, stored in checkpoint.weights.items():
+        layer = name.rpartition(".")[0]
+        try:
+            values[name], _, input_scale = stored.read()
+        except (TypeError, ValueError) as error:
+            faults.append(f"layer {layer!r}: {error}")
+            continue
+        if ours:
+            kept = (f"{layer}.{key}" for key in (SCHEME_KEY, "input_scale", "input_scales"))
+            values |= {key: shards.tensors[key] for key in kept if key in shards.tensors}
+        elif input_scale is not None:
+            values[f"{layer}.input_scale"] = input_scale
+    refuse("some layers cannot be read", faults)
+    return values
+
+
 def load(path: StrPath) -> dict[str, Value]:
     """The tensors of a file from `save`, or of a checkpoint's folder, on the CPU and in plain layouts.
 
-    A peer's quantized layer comes as the QTensor `<layer>.weight`, and a static scale as `<layer>.input_scale`.
+    A checkpoint's quantized layer comes as the QTensor `<layer>.weight`, and a static scale as `<layer>.input_scale`.
     """
-    return read_checkpoint(path).tensors
+    shards = Shards.at(Path(path))
+    with naming(path):
+        values = _values(shards)
+    # Copies, so that they neither keep the files mapped nor change with them.
+    return {name: x.map(torch.clone) if isinstance(x, QTensor) else x.clone() for name, x in values.items()}

@@ -1,138 +1,122 @@
-"""Quantizing a checkpoint on disk by a plan. One input tensor and one output shard are in memory at a time."""
+"""Quantizing a checkpoint on disk by a plan. One float layer and one output shard are in memory at a time."""
 
 import json
-import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from tqdm import tqdm
 
-from .._ops.quantize import quantize
-from .._tensor.qtensor import QTensor
-from ..nn import Scheme
-from ..nn._plan import Plan, match_plan, read_plan, refuse, shape_fault
-from ..nn._scheme import CALIBRATED
-from ..nn._stored import SCHEME_KEY, stored_scheme
-from .checkpoint import quantization_config, quantized_layers
-from .gpt_oss import expert_parts
-from .native import Value, replacing, save, stored_tensors
-from .shards import FLOAT_TYPES, INDEX_SUFFIX, Shards
+from ..nn._plan import Plan
+from .checkpoint import naming, open_checkpoint
+from .converters import ByName, Converter, Entries, for_model, names_a_model
+from .native import save
+from .shards import INDEX_SUFFIX, PICKLE_SUFFIXES, Shards
+from .staging import staged
 
-# A file does not say which of its matrices are lookup tables, so their usual names do.
-_EMBEDDING = re.compile(r"(^|[._])(embed_tokens|embed_positions|embeddings?|embed|wte|wpe|shared|attention_bias)$")
-_STEM = "narrowgemm"  # under the usual name, from_pretrained would open it and leave the layers' weights random
-_COMPANION = re.compile(r"LICENSE|NOTICE|.*(?<!\.index)\.(json|txt|model|tiktoken|jinja|md|py)")
+SHARD_BYTES = 2 * 10**9
+
+_WEIGHTS_SUFFIXES = (
+    ".safetensors",
+    *PICKLE_SUFFIXES,
+    ".gguf",
+    ".onnx",
+    ".onnx_data",
+    ".h5",
+    ".msgpack",
+    ".ot",
+    ".tflite",
+)
 
 
 @dataclass(frozen=True)
 class Converted:
+    """`left_alone` are layers. `dropped` are tensors that the model has no place for, and `skipped` are files."""
+
     quantized: int
     left_alone: list[str]
+    dropped: list[str]
+    skipped: list[str]
     bytes_before: int
     bytes_after: int
 
 
-def _linear_layers(shards: Shards) -> tuple[dict[str, str], dict[str, str]]:
-    """Each linear layer with the name of its weight, and what every other name is."""
-    layers, others = {}, {}
-    for name, header in shards.headers.items():
-        layer, _, part = name.rpartition(".")
-        others[name] = "a tensor; patterns match layers' names, without the last part"
-        if layer and part == "weight" and len(header.shape) == 2 and not _EMBEDDING.search(layer):
-            layers[layer] = name
-        elif part == "weight":
-            others[layer] = "an embedding" if len(header.shape) == 2 else "not a matrix"
-    config, tables = shards.config(), [name for name in shards.headers if name.endswith("embed_tokens.weight")]
-    has_head = "ForCausalLM" in str(config.get("architectures")) and config.get("tie_word_embeddings", True)
-    if has_head and len(tables) == 1 and not any(name.endswith("lm_head") for name in layers):
-        layers["lm_head"] = tables[0]
-    return layers, others
+def _is_weights(path: Path) -> bool:
+    return path.name.endswith((*_WEIGHTS_SUFFIXES, ".index.json"))
 
 
-def _checked_schemes(shards: Shards, plan: Plan) -> dict[str, tuple[str, Scheme | None]]:
-    ours = any(name.endswith((":data", SCHEME_KEY)) for name in shards.headers)
-    if ours or quantization_config(shards) or quantized_layers(shards) or expert_parts(shards):
-        raise ValueError("the source is already quantized; open it with narrowgemm.load_model, or convert the original")
-    layers, others = _linear_layers(shards)
-    schemes, faults, overruled = match_plan(read_plan(plan), layers, others)
-    faults += overruled  # a tool that sorts a JSON file's keys puts "*" first
-    for name, scheme in schemes.items():
-        header = shards.headers[layers[name]]
-        if scheme is not None and scheme.input_scale == CALIBRATED:
-            faults.append(f"layer {name!r}: calibrating runs the model, so use quantize_model, or give a number")
-        elif scheme is not None and (fault := shape_fault(scheme, header.shape, FLOAT_TYPES[header.dtype])):
-            faults.append(f"layer {name!r}: {fault}")
-    if not faults and not any(schemes.values()):
-        faults.append("the plan quantizes no layer")
-    refuse("nothing was converted (a plan entry of null leaves a layer alone)", faults)
-    return {name: (layers[name], scheme) for name, scheme in schemes.items()}
+def _companions(shards: Shards, destination: Path) -> tuple[list[Path], list[Path]]:
+    """The files to copy, and what is left out: other weights and their folders. Hidden files are neither."""
+    copied, skipped = list[Path](), list[Path]()
+    for entry in sorted(shards.folder.iterdir()) if shards.folder and shards.document() else ():
+        if entry.name.startswith(".") or entry in shards.metadata or entry.resolve() == destination.resolve():
+            continue
+        files = [entry] if entry.is_file() else [path for path in entry.rglob("[!.]*") if path.is_file()]
+        if any(map(_is_weights, files)) or (entry.is_symlink() and not entry.is_file()):
+            skipped += [entry] * (not entry.name.endswith(".index.json"))
+        else:
+            copied += [
+                file for file in files if not any(part.startswith(".") for part in file.relative_to(entry).parts)
+            ]
+    return copied, skipped
 
 
-def _quantized_layer(name: str, weight: torch.Tensor, scheme: Scheme) -> dict[str, Value]:
-    if not weight.isfinite().all():
-        raise ValueError(f"layer {name!r}: its weight holds a NaN or an infinity; nothing was converted")
-    q: QTensor = quantize(weight, scheme.weights, rounding=scheme.weight_rounding).to("cpu")
-    static = {} if scheme.input_scale is None else {"input_scale": torch.tensor([scheme.input_scale]).float()}
-    parts: dict[str, Value] = {"weight": q, SCHEME_KEY: stored_scheme(scheme), **static}
-    return {f"{name}.{part}": value for part, value in parts.items()}
+def _write_shards(converter: Converter, entries: Iterable[Entries], folder: Path) -> None:
+    shards: list[list[str]] = []
+    held: Entries = {}
+    size = total = 0
+
+    def write() -> None:
+        shards.append(converter.write(held, folder / f"{len(shards) + 1}.shard"))
+        held.clear()
+
+    for more in entries:
+        added = sum(value.nbytes for value in more.values())
+        if held and size + added > SHARD_BYTES:
+            write()
+            size = 0
+        held |= more
+        size, total = size + added, total + added
+    write()
+    places = {}
+    for number, names in enumerate(shards, 1):
+        file = f"{converter.stem}{f'-{number:05}-of-{len(shards):05}' * (len(shards) > 1)}.safetensors"
+        (folder / f"{number}.shard").rename(folder / file)
+        places |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / f"{converter.stem}{INDEX_SUFFIX}").write_text(json.dumps(index, indent=2))
 
 
-def _write_shard(
-    shards: Shards,
-    file: Path,
-    target: Path,
-    users: Mapping[str, tuple[str, Scheme]],
-    device: str,
-    done: Callable[[], object],
-) -> dict[str, int]:
-    """Returns the size of each tensor on disk. `users` gives the layer that quantizes a tensor, if one does."""
-    tensors: dict[str, Value] = {}
-    for name in (name for name, header in shards.headers.items() if header.file == file):
-        layer, scheme = users.get(name, (None, None))
-        if name != f"{layer}.weight":
-            tensors[name] = shards.read(name)
-        if layer is not None and scheme is not None:
-            tensors |= _quantized_layer(layer, shards.read(name).to(device), scheme)
-        done()
-    save(tensors, target)
-    return {name: tensor.nbytes for name, tensor in stored_tensors(tensors).items()}
-
-
-def _check_destination(destination: Path, count: int) -> None:
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise FileExistsError(f"{str(destination)!r} already exists; name a new file or folder, or an empty folder")
-    if destination.is_dir() and destination.samefile("."):
-        raise ValueError("the destination is the current folder, which would be replaced; name another")
-    if destination.suffix == ".safetensors" and count > 1:
-        raise ValueError(f"the source has {count} shards, so the destination must be a folder, not one file")
-
-
-def convert(source: Path, destination: Path, plan: Plan, device: str) -> Converted:
+def convert(
+    source: Path, destination: Path, plan: Plan, device: str, *, by_name: bool = False, trust_remote_code: bool = False
+) -> Converted:
     """`destination` is a file if it ends in .safetensors, else a folder. It appears whole or not at all."""
-    shards = Shards.at(source)
-    files = list(shards.metadata)
-    _check_destination(destination, len(files))
-    schemes = _checked_schemes(shards, plan)
-    users = {tensor: (layer, scheme) for layer, (tensor, scheme) in schemes.items() if scheme is not None}
-    with replacing(destination) as partial, tqdm(total=len(shards.headers), desc="Converting", unit="tensor") as bar:
-        targets = [partial]
-        if destination.suffix != ".safetensors":
-            partial.mkdir()
-            numbers = [f"-{i:05}-of-{len(files):05}" for i in range(1, len(files) + 1)] if len(files) > 1 else [""]
-            targets = [partial / f"{_STEM}{number}.safetensors" for number in numbers]
-            for companion in shards.folder.iterdir() if shards.folder and shards.config() else ():
-                if companion.is_file() and _COMPANION.fullmatch(companion.name):
-                    shutil.copyfile(companion, partial / companion.name)
-        places, total = dict[str, str](), 0
-        for file, target in zip(files, targets, strict=True):
-            sizes = _write_shard(shards, file, target, users, device, bar.update)
-            places |= dict.fromkeys(sizes, target.name)
-            total += sum(sizes.values())
-        if len(files) > 1:
-            index = {"metadata": {"total_size": total}, "weight_map": places}
-            (partial / f"{_STEM}{INDEX_SUFFIX}").write_text(json.dumps(index, indent=2))
-    left_alone = [layer for layer, (_, scheme) in schemes.items() if scheme is None]
-    return Converted(len(users), left_alone, sum(file.stat().st_size for file in files), total)
+    shards, is_file = Shards.at(source), destination.suffix == ".safetensors"
+    copied, skipped = ([], []) if is_file else _companions(shards, destination)
+    with staged(destination, is_file) as folder:
+        with naming(source):
+            checkpoint = open_checkpoint(shards)
+        if checkpoint.weights:
+            raise ValueError("the source is already quantized; open it with load_model, or convert the original")
+        converter: Converter
+        if names_a_model(shards) and not by_name:
+            converter = for_model(shards, checkpoint, plan, trust_remote_code)
+        else:
+            converter = ByName(shards, plan)
+        for file in copied:
+            copy = folder / file.relative_to(shards.folder or "")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+        with tqdm(converter.entries(device), "Converting", converter.count, unit="tensor") as entries:
+            if is_file:
+                save({name: value for more in entries for name, value in more.items()}, folder / destination.name)
+            else:
+                _write_shards(converter, entries, folder)
+                converter.finish(folder)
+        before, after = (
+            sum(file.stat().st_size for file in files) for files in (shards.metadata, folder.glob("*.safetensors"))
+        )
+    names = [entry.name for entry in skipped]
+    return Converted(len(converter.quantized), converter.left_alone, converter.dropped, names, before, after)

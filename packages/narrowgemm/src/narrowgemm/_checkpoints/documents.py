@@ -52,3 +52,11 @@ def names(record: Mapping[str, Any], key: str) -> list[str]:
     if not all(isinstance(name, str) for name in listed):
         raise ValueError(f"the config's {key!r} is {json.dumps(listed)[:60]}; it should be a list of names")
     return listed
+
+
+def choice(record: Mapping[str, Any], key: str, options: tuple[str, ...]) -> str:
+    """One of `options`, which are in lower case. The first is the default."""
+    value: str = field(record, key, str, options[0])
+    if value.lower() not in options:
+        raise ValueError(f"the config's {key!r} is {value!r}; only {' and '.join(options)} can be read")
+    return value.lower()

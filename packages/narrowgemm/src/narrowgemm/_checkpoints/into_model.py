@@ -2,166 +2,151 @@
 
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
 
 import torch
 
-from .._ops.dequantize import dequantize
-from .._tensor.dtypes import FLOATS
-from .._tensor.qtensor import QTensor
-from ..nn import Linear, Scheme
-from ..nn._linear import layer_options
+from ..integrations._libraries import integration_of, mark
 from ..nn._model import Model
+from ..nn._module import QuantizedModule
+from ..nn._parameter import QuantizedWeight
 from ..nn._plan import refuse
-from ..nn._replace import check_model, replacement_fault
-from ..nn._stored import SCHEME_KEY, read_scheme
-from .checkpoint import Checkpoint, read_checkpoint
-from .fused_experts import experts_apart
+from ..nn._replace import check_model, install, weight_names
+from ..nn._weight import decoded
+from .checkpoint import Checkpoint, naming, open_checkpoint
+from .fitting import (
+    State,
+    fill_ties,
+    float_state,
+    is_optional,
+    is_spare,
+    module_of,
+    take_cache_scales,
+    tensor_fault,
+    tied_names,
+)
+from .layers import Modules, expand_routers, stored_layer, stored_layers
 from .native import StrPath
-from .peer_layer import CACHE_SCALES
+from .shards import Shards
+from .weights import value_of
+
+_OF_ONE_EXPERT = re.compile(r"(.+)\.\d+\.\w+\.weight")
 
 
-def _device_for(held: torch.Tensor | QTensor) -> torch.device:
-    return torch.device("cpu") if held.device.type == "meta" else held.device
+def _expand_mixed_experts(checkpoint: Checkpoint, modules: Modules) -> None:
+    """Our version 1 files hold each expert's matrices apart, each with its own scheme or none. A stack has one."""
+    groups = defaultdict(list)
+    for name in (*checkpoint.weights, *checkpoint.tensors):
+        found = _OF_ONE_EXPERT.fullmatch(name)
+        if found and found[1] in modules and len(weight_names(modules[found[1]])) > 1:
+            groups[found[1]].append(name)
+    for stack, names in groups.items():
+        weights = {name: checkpoint.weights[name].read() for name in names if name in checkpoint.weights}
+        if weights and (len(weights) < len(names) or len({weight.scheme for weight in weights.values()}) > 1):
+            warnings.warn(f"the experts {stack!r} have several schemes, so they are loaded as floats", stacklevel=3)
+            for name in names:
+                checkpoint.weights.pop(name, None)
+                values = decoded(weights[name].values, torch.float32) if name in weights else checkpoint.tensors[name]
+                checkpoint.tensors[name] = value_of(values).float()
 
 
-def _stored_layer(name: str, checkpoint: Checkpoint) -> tuple[QTensor, Scheme | None, Any, Any]:
-    """Takes a layer's weight, scheme, bias and static scale out of the checkpoint."""
-    parts = ("weight", "weight_data", "weight_scale", SCHEME_KEY, "bias", "input_scale")
-    taken: list[Any] = [checkpoint.tensors.pop(f"{name}.{part}", None) for part in parts]
-    weight, data, scale, stored, bias, input_scale = taken
-    scheme = checkpoint.schemes.get(name) if stored is None else read_scheme(stored)
-    if not isinstance(weight, QTensor):
-        if scheme is None or data is None or scale is None:
-            raise ValueError("its weight_data or its weight_scale is missing")
-        weight = QTensor.from_parts(data, scale, scheme.weights)
-    return weight, scheme, bias, input_scale
+def _new_layers(checkpoint: Checkpoint, modules: Modules, faults: list[str]) -> dict[str, QuantizedModule]:
+    """Under every name that the model has for them."""
+    made = {}
+    for name in stored_layers(checkpoint, modules):
+        held = next(modules[name].parameters(), None)
+        device = "cpu" if held is None or held.is_meta else held.device
+        try:
+            made[modules[name]] = stored_layer(name, modules, checkpoint, device)
+        except (TypeError, ValueError) as error:
+            faults.append(f"layer {name!r}: {error}")
+    return {name: made[module] for name, module in modules.items() if module in made}
 
 
-def _new_layer(name: str, checkpoint: Checkpoint, modules: Mapping[str, torch.nn.Module]) -> Linear:
-    weight, scheme, bias, input_scale = _stored_layer(name, checkpoint)
-    old: Any = modules.get(name)
-    if not isinstance(old, torch.nn.Linear) and type(old) is not Linear:
-        found = "has no such module" if old is None else f"has a {type(old).__name__} there, not a Linear"
-        raise ValueError(f"it is quantized in the checkpoint, but the model {found}")
-    if fault := replacement_fault(name, modules):
-        raise ValueError(fault)
-    if weight.shape != old.weight.shape:
-        raise ValueError(f"its weight is {list(weight.shape)} in the checkpoint, {list(old.weight.shape)} in the model")
-    if (bias is None) != (old.bias is None):
-        raise ValueError(f"only the {'model' if bias is None else 'checkpoint'} gives it a bias")
-    scheme = scheme or (old.scheme if isinstance(old, Linear) else Scheme(None, weight.format))
-    if input_scale is None and scheme.input_scale is not None:
-        raise ValueError("its input_scale is missing")
-    if input_scale is not None and scheme.input_scale is None:
-        raise ValueError("it has an input_scale, but the checkpoint declares no static format for its activations")
-    device, dtype = _device_for(old.weight), old.weight.dtype
-    layer = Linear(weight.to(device), None if bias is None else bias.to(device), **layer_options(scheme, input_scale))
-    return layer.to(dtype).train(old.training)
-
-
-def _expand_experts(checkpoint: Checkpoint, state: Mapping[str, torch.Tensor]) -> list[str]:
-    """A model holds experts as one float parameter, which takes their exact values if its type is wide enough."""
-    faults = []
-    for name in checkpoint.experts:
-        stack = checkpoint.tensors.pop(f"{name}.weight")
-        assert isinstance(stack, QTensor)
-        dtype = state[name].dtype if name in state and state[name].dtype in FLOATS else torch.bfloat16
-        if dtype == torch.float16:
-            faults.append(f"{name!r}: float16 cannot hold every mxfp4 value; make the model bf16 or float32")
-        checkpoint.tensors[name] = dequantize(stack, dtype).mT.contiguous()
-    return faults
-
-
-def _with_ties(tensors: dict[str, Any], state: Mapping[str, torch.Tensor], kept: list[str]) -> dict[str, Any]:
-    """A checkpoint holds a tied weight once."""
-    sources = {id(state[name]): name for name in tensors if name in state}
-    return {name: tensors[sources[id(state[name])]] for name in kept if id(state[name]) in sources} | tensors
-
-
-def _mismatches(tensors: Mapping[str, Any], state: Mapping[str, torch.Tensor], kept: list[str]) -> list[str]:
-    faults = [f"{name!r} is in the model but not in the checkpoint" for name in kept if name not in tensors]
+def _mismatches(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor], state: State) -> list[str]:
+    faults = [
+        f"{name!r} is in the model but not in the checkpoint"
+        for name, held in state.items()
+        if name not in tensors and (held.is_meta or not is_optional(model, name))
+    ]
     for name, value in tensors.items():
         if name not in state:
             faults.append(f"{name!r} is in the checkpoint but not in the model")
-        elif isinstance(value, QTensor):
-            faults.append(f"{name!r} is quantized in the checkpoint, but is not a Linear's weight in the model")
-        elif value.shape != state[name].shape:
-            faults.append(f"{name!r} is {list(value.shape)} in the checkpoint, {list(state[name].shape)} in the model")
-        elif value.element_size() == 1 and value.dtype != state[name].dtype and state[name].is_floating_point():
-            faults.append(f"{name!r} is {value.dtype} in the checkpoint, with nothing to say how it is scaled")
+        elif isinstance(state[name], QuantizedWeight):
+            faults.append(f"{name!r} is quantized in the model but not in the checkpoint")
+        elif fault := tensor_fault(name, value, state[name]):
+            faults.append(fault)
     return faults
 
 
-def _materialized(tensors: Mapping[str, torch.Tensor], state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """What replaces the model's meta tensors: one object for each of them, so that ties hold."""
-    made: dict[int, torch.Tensor] = {}
-    for name, value in tensors.items():
-        held = state[name]
-        if held.is_meta and id(held) not in made:
-            value = value.to(held.dtype)
-            is_parameter = isinstance(held, torch.nn.Parameter)
-            made[id(held)] = torch.nn.Parameter(value, held.requires_grad) if is_parameter else value
-    return {name: made[id(state[name])] for name in tensors if state[name].is_meta}
-
-
-def _drop_spare_tensors(checkpoint: Checkpoint, model: torch.nn.Module) -> None:
-    """A transformers or diffusers class lists those that it has no place for, such as DeepSeek's draft layer."""
-    patterns, held = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or (), model.state_dict()
-    for name in [name for name in checkpoint.tensors if any(re.search(pattern, name) for pattern in patterns)]:
-        if name not in held and f"{name.rpartition('.')[0]}.weight" not in held:
-            del checkpoint.tensors[name]
-
-
-def _load_into(model: torch.nn.Module, checkpoint: Checkpoint, path: StrPath) -> None:
-    modules = dict(model.named_modules(remove_duplicate=False))
-    state = model.state_dict(keep_vars=True)
-    faults = _expand_experts(checkpoint, state)
-    quantized = {
-        name.rpartition(".")[0]: None
-        for name, value in checkpoint.tensors.items()
-        if name.endswith(f".{SCHEME_KEY}") or (name.endswith(".weight") and isinstance(value, QTensor))
-    }
-    layers = {}
-    for name in quantized:
-        try:
-            layers[name] = _new_layer(name, checkpoint, modules)
-        except (TypeError, ValueError) as error:
-            faults.append(f"layer {name!r}: {error}")
-    unused = [name for name in checkpoint.tensors if name not in state and name.rpartition(".")[2] in CACHE_SCALES]
-    for name in unused:
-        del checkpoint.tensors[name]
-    kept = [name for name in state if name.rpartition(".")[0] not in quantized]
-    tensors = _with_ties(checkpoint.tensors, state, kept)
-    faults += _mismatches(tensors, state, kept)
-    faults += [
-        f"{name!r} is on the meta device and is never saved; build the model under accelerate's init_empty_weights"
-        for name, buffer in model.named_buffers()
-        if buffer.is_meta and name not in state
-    ]
-    refuse(f"{str(path)!r} does not fit the model, which is unchanged", faults)
-    if unused:
-        warnings.warn(f"the KV cache stays unquantized, so scales such as {unused[0]!r} are unused", stacklevel=3)
-    if checkpoint.experts:
-        warnings.warn("the experts are loaded as floats, exactly, since there is no grouped GEMM", stacklevel=3)
-    for name, layer in layers.items():
-        model.set_submodule(name, layer)
-    model.load_state_dict(_materialized(tensors, state), strict=False, assign=True)
-    model.load_state_dict({name: value for name, value in tensors.items() if not state[name].is_meta}, strict=False)
+def _fill(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor], state: State) -> list[str]:
+    """Ties hold, unless the checkpoint gives their names different values. Returns the names that were untied."""
+    filled: dict[int, str] = {}
+    assigned, untied = dict[str, torch.Tensor](), []
+    for name in (name for name in state if name in tensors):
+        held, value = state[name], tensors[name]
+        first = filled.setdefault(id(held), name)
+        if first != name and (value is tensors[first] or torch.equal(value, tensors[first])):
+            assigned |= {name: assigned[first]} if first in assigned else {}
+        elif first != name or held.is_meta:
+            value = value.to("cpu" if held.is_meta else held.device, held.dtype, copy=True)
+            assigned[name] = (
+                torch.nn.Parameter(value, held.requires_grad) if isinstance(held, torch.nn.Parameter) else value
+            )
+            untied += [name] * (first != name)
+    model.load_state_dict(assigned, strict=False, assign=True)
+    model.load_state_dict({name: value for name, value in tensors.items() if name not in assigned}, strict=False)
+    return untied
 
 
 def load_model(model: Model, path: StrPath) -> Model:
-    """Load a checkpoint into `model`, and return it. Quantized layers replace their `torch.nn.Linear`s.
+    """Load a checkpoint into `model`, and return it. Quantized layers replace their float ones.
 
     They quantize their activations as the checkpoint declares. The model keeps its devices and float types;
-    parameters on the meta device come to the CPU.
+    parameters on the meta device come to the CPU. A transformers model also takes the folder's generation config.
     """
     check_model(model)
-    checkpoint = read_checkpoint(path)
+    shards, integration = Shards.at(Path(path)), integration_of(model)
     if hasattr(model, "tie_weights") and all(parameter.is_meta for parameter in model.parameters()):
         model.tie_weights()  # type: ignore[operator]  # init_empty_weights undoes a transformers model's ties
-    _drop_spare_tensors(checkpoint, model)
-    with experts_apart(model, checkpoint.tensors):
-        _load_into(model, checkpoint, path)
+    modules, state, faults = dict(model.named_modules(remove_duplicate=False)), float_state(model), list[str]()
+    with naming(path):
+        checkpoint = open_checkpoint(shards)
+        if not checkpoint.from_peer:
+            _expand_mixed_experts(checkpoint, modules)
+        if integration:
+            checkpoint = integration.in_model_names(model, checkpoint)
+        settings = integration and integration.read_settings(model, shards)
+        expand_routers(checkpoint, modules)
+        fill_ties(checkpoint, tied_names(model, state))
+        quantized, unused_scales = set(stored_layers(checkpoint, modules)), take_cache_scales(checkpoint, state)
+        layers = _new_layers(checkpoint, modules, faults)
+        rest = {
+            name: value_of(x) for name, x in checkpoint.tensors.items() if name in state or not is_spare(model, name)
+        }
+    faults += [
+        f"{name!r} is quantized in the checkpoint, but is no layer's weight in the model"
+        for name in checkpoint.weights
+        if module_of(name) not in quantized - layers.keys() and (name in state or not is_spare(model, name))
+    ]
+    kept = {
+        name: held for name, held in state.items() if module_of(name) not in quantized and module_of(name) not in layers
+    }
+    faults += _mismatches(model, rest, kept)
+    faults += [
+        f"{name!r} is on the meta device and is never saved; build the model under accelerate's init_empty_weights"
+        for name, buffer in model.named_buffers()
+        if buffer.is_meta and name not in state and module_of(name) not in layers
+    ]
+    refuse(f"{str(path)!r} does not fit the model, which is unchanged", faults)
+    if unused_scales:
+        warnings.warn(unused_scales, stacklevel=2)
+    untied = _fill(model, rest, kept)
+    for name, layer in layers.items():
+        install(model, name, layer)
+    if integration:
+        integration.finish_loading(model, settings, untied)
+    mark(model)
     return model

@@ -1,31 +1,31 @@
 """The linear layers' weights in safetensors files, read one at a time."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from narrowgemm_formats import Format
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from .._checkpoints.peers import named_like_embedding
+from .._checkpoints.shards import Shards
+from .._tensor.dtypes import FLOATS
 
-_FLOATS = ("BF16", "F16", "F32")
-_EMBEDDING = re.compile(r"embed_tokens|embeddings?\.weight$|(^|\.)(wte|wpe|embed)\.", re.IGNORECASE)
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)
 class LinearWeight:
-    file: Path
     name: str
-    shape: tuple[int, int]
+    mapped: torch.Tensor
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.mapped.shape[0], self.mapped.shape[1]
 
     def load(self) -> torch.Tensor:
-        with safe_open(self.file, "pt") as tensors:
-            weight: torch.Tensor = tensors.get_tensor(self.name)
-        return weight
+        return self.mapped.clone()
 
 
 def download_default_model() -> Path:
@@ -38,22 +38,13 @@ def download_default_model() -> Path:
         raise OSError(f"could not download {DEFAULT_MODEL} ({cause}); name a safetensors file instead") from error
 
 
-def _headers(file: Path) -> list[tuple[str, str, list[int]]]:
-    try:
-        with safe_open(file, "pt") as tensors:
-            slices = {name: tensors.get_slice(name) for name in tensors.keys()}  # noqa: SIM118
-            return [(name, part.get_dtype(), part.get_shape()) for name, part in slices.items()]
-    except SafetensorError as error:
-        cause = " ".join(str(error).split())
-        raise ValueError(f"{str(file)!r} is truncated or is not a safetensors file ({cause})") from error
-
-
-def _reason_to_skip(name: str, dtype: str, shape: list[int], formats: list[Format]) -> str | None:
+def _reason_to_skip(name: str, tensor: torch.Tensor, formats: list[Format]) -> str | None:
+    shape = tensor.shape
     if len(shape) != 2 or 0 in shape:
         return "not a matrix"
-    if dtype not in _FLOATS or "scale" in name.rpartition(".")[2]:
+    if tensor.dtype not in FLOATS or "scale" in name.rpartition(".")[2]:
         return "not bf16, fp16 or float32 weights"
-    if _EMBEDDING.search(name):
+    if named_like_embedding(name.lower().removesuffix(".weight")):
         return "an embedding"
     if any(shape[1] % format.per_byte for format in formats):
         return "an odd K, which 4-bit data cannot have"
@@ -67,10 +58,10 @@ def find_linear_weights(path: Path, formats: list[Format]) -> tuple[list[LinearW
     files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
     weights, skipped = [], Counter[str]()
     for file in files:
-        for name, dtype, shape in _headers(file):
-            reason = _reason_to_skip(name, dtype, shape, formats)
+        for name, tensor in Shards.of([file], None).tensors.items():
+            reason = _reason_to_skip(name, tensor, formats)
             if reason is None:
-                weights.append(LinearWeight(file, name, (shape[0], shape[1])))
+                weights.append(LinearWeight(name, tensor))
             else:
                 skipped[reason] += 1
     if not weights:

@@ -1,28 +1,34 @@
 """AMD Quark's exported checkpoints."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
+
 from narrowgemm_formats import Format
 
-from .._tensor.qtensor import QTensor
-from ..nn import Scheme
-from .documents import field, names
-from .peer_layer import (
+from ..._tensor.qtensor import QTensor
+from ..documents import field, names
+from ..weights import Weight
+from .layer import (
     Peer,
     StoredLayer,
+    Tensors,
     block_of,
+    check_sylvester,
     int4_data,
     matches_expression,
-    static,
+    rotated_in_blocks,
     unpacked_int4,
     unquantized_by,
     weight_of,
+    with_activations,
 )
 
 _ELEMENTS = {"fp4": "e2m1", "fp8_e4m3": "e4m3fn", "fp8_e5m2": "e5m2", "int8": "int8", "int4": "int4"}
-_ONLINE_ROTATIONS = ("online_r1_rotation", "r3", "r4")
+_QUANTIZER_PART = re.compile(r"(?<=[._])(weight|input|output)_quantizer\.(scale|zero_point)$")
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -34,8 +40,7 @@ def _format(spec: Any, what: str) -> Format:
         raise ValueError(f"its {what} are quantized in {len(spec)} stages, which no format represents")
     dtype, qscheme, axis = field(spec, "dtype", str), field(spec, "qscheme", str), field(spec, "ch_axis", int, None)
     if dtype not in _ELEMENTS:
-        why = ", whose zero points no format represents" if dtype.startswith("uint") else ", which is not supported"
-        raise ValueError(f"its {what} are {dtype}{why}")
+        raise ValueError(f"its {what} are {dtype}, which is not supported")
     block: tuple[int | None, int | None]
     if qscheme == "per_tensor":
         block = (None, None)
@@ -58,19 +63,38 @@ def _has_zero_points(spec: Any) -> bool:
     return spec["dtype"].startswith("int") and not field(spec, "symmetric", bool, True)
 
 
+def _excluded(layer: StoredLayer) -> Weight:
+    """A layer that Quark left alone is quantized only if the source was, in DeepSeek's blocks."""
+    weight, scale = layer.left.get("weight"), layer.left.get(layer.either("weight_scale", "weight_scale_inv"))
+    format = Format.of("fp8_block128")
+    if "input_rotation" in layer.left:
+        raise ValueError("its input is rotated, which only a quantized layer's may be")
+    if weight is None or scale is None or weight.ndim != 2 or scale.shape != format.scale_shape(weight.shape):
+        raise unquantized_by("exclude")
+    scale = layer.scale(layer.either("weight_scale", "weight_scale_inv"), format)
+    return with_activations(weight_of(layer.data("weight", format), scale, format), "fp8_group128")
+
+
 class Quark(Peer):
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
         self.export = field(config, "export", dict, {})
         if (kind := field(self.export, "weight_format", str, "real_quantized")) != "real_quantized":
             raise ValueError(f"the checkpoint's weight_format is {kind!r}; export it as 'real_quantized'")
-        for algorithm in field(config, "algo_config", list, []):
-            if online := [key for key in _ONLINE_ROTATIONS if field(algorithm, key, bool, False)]:
-                raise ValueError(f"the checkpoint rotates activations as it runs ({online[0]}), which is not supported")
+
+    def tidy(self, tensors: Tensors, layers: Sequence[str]) -> None:
+        """Some exports name a scale after its quantizer. A rotation that runs with the model must be stored."""
+        for name in [name for name in tensors if "_quantizer." in name]:
+            tensors[_QUANTIZER_PART.sub(r"\1_\2", name)] = tensors.pop(name)
+        listed = self.config.get("algo_config")
+        for algorithm in [listed] if isinstance(listed, dict) else field(self.config, "algo_config", list, []):
+            if field(algorithm, "r3", bool, False):
+                raise ValueError("the checkpoint rotates queries and keys as it runs (r3), which is not supported")
+            online = [key for key in ("online_r1_rotation", "r4") if field(algorithm, key, bool, False)]
+            if online and not any(name.endswith(".input_rotation") for name in tensors):
+                raise ValueError(f"the checkpoint rotates activations ({online[0]}), but stores no input_rotation")
 
     def _layer_config(self, name: str) -> Any:
-        if any(_matches(name, pattern) for pattern in names(self.config, "exclude")):
-            raise unquantized_by("exclude")
         overrides = field(self.config, "layer_quant_config", dict, {})
         patterns = [name] * (name in overrides) + [pattern for pattern in overrides if _matches(name, pattern)]
         if patterns:
@@ -78,7 +102,9 @@ class Quark(Peer):
         by_type = field(self.config, "layer_type_quant_config", dict, {})
         return field(by_type, "Linear", dict, None) or field(self.config, "global_quant_config", dict)
 
-    def read(self, layer: StoredLayer) -> tuple[QTensor, Scheme]:
+    def read(self, layer: StoredLayer) -> Weight:
+        if any(_matches(layer.name, pattern) for pattern in names(self.config, "exclude")):
+            return _excluded(layer)
         config = self._layer_config(layer.name)
         if config.get("weight") is None:
             raise unquantized_by("weight")
@@ -87,15 +113,21 @@ class Quark(Peer):
             raise ValueError("its bias or its outputs are quantized, which is not supported")
         weights = _format(config["weight"], "weights")
         layer.refuse_zero_points("weight_zero_point", required=_has_zero_points(config["weight"]))
-        weight, inputs = self._weight(layer, weights), config.get("input_tensors")
+        q, inputs = self._weight(layer, weights), config.get("input_tensors")
+        if "input_rotation" in layer.left:
+            rotation = layer.take("input_rotation")
+            check_sylvester("its input_rotation", rotation)
+            if rotation.dtype != torch.int8:  # Quark normalizes only these
+                raise ValueError("its input_rotation is a trained matrix, which is not supported")
+            q = rotated_in_blocks(q, len(rotation))
         if inputs is None:
-            return weight, Scheme(None, weights)
+            return with_activations(q, None)
         activations = _format(inputs, "activations")
         if _has_zero_points(inputs):
-            raise ValueError("its activations have zero points, and only symmetric formats can be represented")
+            raise ValueError("its activations have zero points, which only weights may have")
         rounding = field(inputs, "scale_calculation_mode", str, "even") if activations.scale == "e8m0" else None
-        fixed = static(not field(inputs, "is_dynamic", bool))
-        return weight, Scheme(activations, weights, activation_rounding=rounding, **fixed)
+        input_scale = None if field(inputs, "is_dynamic", bool) else layer.number("input_scale")
+        return with_activations(q, activations, input_scale, rounding)
 
     def _weight(self, layer: StoredLayer, format: Format) -> QTensor:
         scale, grouped = layer.scale("weight_scale", format), format.block[0] == 1 and format.block[1] is not None
@@ -103,7 +135,7 @@ class Quark(Peer):
             if grouped and format.scale != "e8m0":
                 raise ValueError(f"its weights are {format.element} in float-scaled groups, which is not supported")
             return weight_of(layer.data("weight", format), scale, format)
-        words, method = layer.take("weight", ["I32"], 2), field(self.export, "pack_method", str)
+        words, method = layer.take("weight", [torch.int32], 2), field(self.export, "pack_method", str)
         if grouped and method in ("order", "reorder") and scale.ndim == 2:
             values = unpacked_int4(words, f"quark_{method}", (scale.shape[1], len(words)))
             return weight_of(int4_data(values), scale.T, format)
