@@ -37,13 +37,18 @@ def test_masked_rows_are_free():
     assert expect(a, NUMBERED, counts=counts).check(np.where(y == 0, np.nan, y)) == 0
 
 
-def layer(draw, activations, intermediate, static=None):
+def layer(draw, activations, intermediate, static=None, hadamard=None):
     random = np.random.default_rng(1)
     draw = getattr(random, draw)
     x = draw((9, 512)).astype(BF16)
     gate_up, down = quantize(draw((6, 768, 512)) / 22, "mxfp4"), quantize(draw((6, 512, 384)) / 20, "mxfp4")
     experts = Experts(
-        gate_up, down, Gate("silu"), intermediate=intermediate and Format.of(intermediate), intermediate_scale=static
+        gate_up,
+        down,
+        Gate("silu"),
+        intermediate=intermediate and Format.of(intermediate),
+        intermediate_scale=static,
+        hadamard=hadamard,
     )
     a = quantize(x, activations) if activations else x
     return a, experts, random.integers(0, 6, (9, 4)), random.uniform(0.5, 1, (9, 4)).astype(np.float32)
@@ -58,6 +63,7 @@ def layer(draw, activations, intermediate, static=None):
         ("int8_row", "int8_row"),
         ("mxfp8", "mxfp8"),
         ("mxfp4", "mxfp4"),
+        ("mxfp8", "mxfp8", None, 32),
         ("fp8_tensor", "fp8_tensor", np.float32([0.5])),
         ("nvfp4", "nvfp4", np.float32([0.1])),
     ],
@@ -68,7 +74,7 @@ def test_the_layers_bound_holds_and_rejects_a_lost_slot(draw, formats):
     y = moe(a, experts, ids, weights, out_dtype=BF16)
     assert expect_moe(a, experts, ids, weights, out_dtype=BF16, worst_case=True).check(y) <= 1
     accumulator = "hopper_fp8" if "fp8" in str(formats[1]) else "float32"
-    expected = expect_moe(a, experts, ids, weights, out_dtype=BF16, accumulators=(accumulator,) * 2)
+    expected = expect_moe(a, experts, ids, weights, out_dtype=BF16, accumulator=accumulator)
     assert expected.check(y) <= 1
     ids[4, 1:3] = -1 if "fp4" in str(formats[1]) else (-1, ids[4, 2])
     with pytest.raises(MismatchError, match=r"at \[4, "):

@@ -40,7 +40,7 @@ def long_product(draw, accumulator):
     return expected
 
 
-DEFAULTS = [name for name in ACCUMULATORS if not name.endswith("fast")]
+DEFAULTS = [name for name in ACCUMULATORS if not name.endswith(("fast", "folded"))]
 
 
 @pytest.mark.parametrize("accumulator", DEFAULTS)

@@ -1,5 +1,7 @@
 """The portable quantizers give the reference's bytes on every target."""
 
+import math
+
 import pytest
 import torch
 
@@ -19,13 +21,15 @@ BUILT = [
     "e5m2:e8m0:1x32",
     "e4m3fn:e8m0:128x128",
     "e2m1:e4m3fn:1x16",
+    "int4:float16:1x32:zero_point",
+    "int8:float32:3x48:zero_point",
 ]
 K = 512
 
 
 def kernel_for(format):
     rows, columns = ng.Format.of(format).block
-    return GENERAL if rows != 1 or columns == 48 else GROUPS if columns else ROWS
+    return GENERAL if rows not in (1, 128) or columns == 48 else GROUPS if columns else ROWS
 
 
 @MACHINES
@@ -69,6 +73,9 @@ def test_static_scales_saturate_and_mark_nan(machine, format):
         scales = [torch.full(shape, 127, dtype=torch.uint8), torch.randint(256, shape, dtype=torch.uint8)]
     else:
         scales = [torch.ones(shape), torch.rand(shape) + 0.01]
+        extremes = torch.tensor([0, -0.0, -0.3, 1e-42, 3e-30, 3e38, torch.inf, torch.nan])
+        if machine.device == "cuda" or format == "bf8_row":
+            scales += [extremes.roll(i).repeat(x.numel())[: math.prod(shape)].view(shape) for i in range(3)]
     for scale in scales:
         checked_quantize(GENERAL, x.to(machine.device), format, scale=scale.to(machine.device))
 

@@ -21,6 +21,7 @@ ACCUMULATORS = {
     "int32": 2.0**-22,
     "float32": 2.0**-18,
     "hopper_float32": 2.0**-13,
+    "hopper_folded": 2.0**-7 + 2.0**-12,
     "hopper_fp8": 2.0**-7,
     "hopper_fp8_fast": 2.0**-1,
 }

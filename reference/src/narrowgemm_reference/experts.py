@@ -11,6 +11,7 @@ from narrowgemm_formats import ELEMENTS, SCALE_TYPES, Format
 
 from .arrays import Array, Values, doubles, library, rounded, zeros
 from .bounds import FLOAT32_ROUNDING, Estimate, Expected, accumulated, magnitude
+from .fusion import prologue, rotated
 from .gate import Gate
 from .product import Operand, expert_bias, gemm, groups, linear, matrix_of, values_of
 from .quantizer import quantize
@@ -30,7 +31,7 @@ class Routing(NamedTuple):
 class Experts:
     """Weights [E, 2I, H] and [E, H, I]. `intermediate` is the format between the two GEMMs, if there is one.
 
-    `intermediate_scale` is its static scale, or its global scale if it has one.
+    `intermediate_scale` is its static scale, or its global scale if it has one. `hadamard` rotates it first.
     """
 
     gate_up: Operand
@@ -41,6 +42,7 @@ class Experts:
     down_bias: Values | None = None
     intermediate: Format | None = None
     intermediate_scale: Array | None = None
+    hadamard: int | None = None
 
 
 def local_experts(ids: Array, experts: int, expert_map: Array | None = None) -> NDArray[np.int64]:
@@ -100,7 +102,7 @@ def moe(
     if experts.intermediate is not None:
         static, is_global = experts.intermediate_scale, experts.intermediate.global_scale
         hidden = quantize(
-            rounded(gated, out_dtype),
+            prologue(rounded(gated, out_dtype), hadamard=experts.hadamard).value,
             experts.intermediate,
             scale=None if is_global else static,
             global_scale=static if is_global else None,
@@ -143,6 +145,16 @@ def _quantized(y: Estimate, format: Format, static: Array | None) -> Estimate:
     return Estimate(y.value, xp.where(xp.isinf(size), np.inf, error))
 
 
+def _rotated(y: Estimate, size: int, worst_case: bool) -> Estimate:
+    """Under signs that differ from row to row of the matrix, a rotation keeps the size of a block's errors."""
+    value, error = rotated(y, size)
+    if worst_case:
+        return Estimate(value, error)
+    xp, blocks = library(value), y.error.reshape(-1, size)
+    typical = xp.zeros_like(blocks) + (blocks**2).mean(-1)[:, None] ** 0.5
+    return Estimate(value, typical.reshape(value.shape))
+
+
 def _product(a: Values, w: Values, bias: Values | None, accumulator: str, worst_case: bool) -> Estimate:
     size = magnitude(a, w)
     if not worst_case:
@@ -158,7 +170,7 @@ def expect_moe(
     weights: Values | None,
     *,
     out_dtype: DTypeLike,
-    accumulators: tuple[str, str] = ("float32", "float32"),
+    accumulator: str = "float32",
     expert_map: Array | None = None,
     worst_case: bool = False,
 ) -> Expected:
@@ -176,14 +188,16 @@ def expect_moe(
         token, rank = np.divmod(slots, top_k)
         rows, down = values[token if len(values) == tokens else slots], matrix_of(experts.down, expert)
         gate_up, bias = matrix_of(experts.gate_up, expert), expert_bias(experts.gate_up_bias, expert)
-        hidden = _product(rows, gate_up, bias, accumulators[0], worst_case).stored(out_dtype)
+        hidden = _product(rows, gate_up, bias, accumulator, worst_case).stored(out_dtype)
         hidden = hidden.gated(experts.gate).stored(out_dtype)
+        if experts.hadamard is not None:
+            hidden = _rotated(hidden, experts.hadamard, worst_case).stored(out_dtype)
         if experts.intermediate is not None:
             hidden = _quantized(hidden, experts.intermediate, experts.intermediate_scale)
-        y = _product(hidden.value, down, expert_bias(experts.down_bias, expert), accumulators[1], worst_case)
+        y = _product(hidden.value, down, expert_bias(experts.down_bias, expert), accumulator, worst_case)
         carried = magnitude(hidden.error, down)
         carried = xp.where(xp.isinf(hidden.error).any(-1)[:, None], np.inf, carried)
-        error = Estimate(y.value, y.error + accumulated(carried, carried, accumulators[1], False).error + carried)
+        error = Estimate(y.value, y.error + accumulated(carried, carried, accumulator, False).error + carried)
         error = error.stored(out_dtype).error + (top_k + 1) * FLOAT32_ROUNDING * (abs(y.value) + carried)
         coherent = xp.maximum(abs(linear(hidden.error * xp.sign(hidden.value), down)), abs(linear(hidden.error, down)))
         squares = linear(hidden.error**2, down**2)

@@ -6,7 +6,7 @@ import numpy as np
 
 from narrowgemm_formats import decode_scale
 
-from .arrays import Array, rounded
+from .arrays import Array, library, rounded
 from .bounds import FLOAT32_ROUNDING, Estimate, Expected, MismatchError
 from .gate import Gate
 from .quantized import Quantized, as_rows
@@ -83,15 +83,17 @@ def _times(y: Estimate, factor: Array) -> Estimate:
     return Estimate(y.value * factor, (y.error + FLOAT32_ROUNDING * abs(y.value)) * abs(factor))
 
 
-def _rotated(y: Estimate, size: int) -> Estimate:
+def rotated(y: Estimate, size: int) -> Estimate:
+    """Each block of `size` columns through the normalized Sylvester Hadamard matrix."""
     if size < 1 or size & (size - 1) or y.value.shape[-1] % size:
         raise ValueError(f"hadamard is {size}; use a power of two that divides K = {y.value.shape[-1]}")
-    matrix = np.full((1, 1), size**-0.5)
-    while len(matrix) < size:
-        matrix = np.kron([[1, 1], [1, -1]], matrix)
-    blocks, errors = (part.reshape(-1, size) for part in y)
-    error = (errors + _SUM_ERROR * abs(blocks)) @ abs(matrix)
-    return Estimate((blocks @ matrix).reshape(y.value.shape), error.reshape(y.value.shape))
+    xp, value = library(y.value), y.value / size**0.5
+    for stage in range(size.bit_length() - 1):
+        pairs = value.reshape(-1, 2, 1 << stage)
+        value = xp.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], 1)
+    errors = (y.error + _SUM_ERROR * abs(y.value)).reshape(-1, size)
+    error = xp.zeros_like(errors) + errors.sum(-1)[:, None] / size**0.5
+    return Estimate(value.reshape(y.value.shape), error.reshape(y.value.shape))
 
 
 @np.errstate(all="ignore")
@@ -122,7 +124,7 @@ def prologue(
     if multiplier is not None:
         y = _times(y, multiplier)
     if hadamard is not None:
-        y = _rotated(y, hadamard)
+        y = rotated(y, hadamard)
     error = np.where(np.isfinite(y.value), y.error, 0)
     return Fused(
         rounded(y.value, x.dtype), residual, rounded(y.value - error, x.dtype), rounded(y.value + error, x.dtype)

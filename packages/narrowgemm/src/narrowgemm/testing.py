@@ -13,9 +13,11 @@ import narrowgemm_reference as reference
 from narrowgemm_formats import Format
 
 from ._ops.explain import explain
+from ._ops.norm import Norm
 from ._ops.quantize import quantize
 from ._tensor.arrays import NUMPY_TYPES, to_numpy, to_reference
 from ._tensor.dequantize import decode
+from ._tensor.experts import Experts
 from ._tensor.qtensor import QTensor, unwrapped
 
 __all__ = ["check_gemm", "check_moe", "check_quantized", "expect_gemm"]
@@ -105,7 +107,7 @@ def check_quantized(
     scale: torch.Tensor | None = None,
     rounding: str | None = None,
     global_scale: torch.Tensor | None = None,
-    norm: Any = None,
+    norm: Norm | None = None,
     residual: torch.Tensor | None = None,
     gate: reference.Gate | None = None,
     multiplier: torch.Tensor | None = None,
@@ -137,56 +139,53 @@ def check_quantized(
         fused.check(held, static=scale is not None, rounding=rounding)
 
 
-def _first_operand(x: QTensor | torch.Tensor, experts: Any) -> QTensor | torch.Tensor:
-    if isinstance(x, QTensor) or isinstance(experts.activations, torch.dtype):
+def _first_operand(x: QTensor | torch.Tensor, experts: Experts) -> QTensor | torch.Tensor:
+    format = experts.activations
+    if isinstance(x, QTensor) or not isinstance(format, Format):
         return x
-    format = Format.of(experts.activations)
-    static = (
-        {"global_scale" if format.global_scale else "scale": experts.input_scales[0]} if experts.input_scales else {}
-    )
-    return quantize(x, format, **static)
+    given = experts.input_scales[0] if experts.input_scales else None
+    static: dict[str, Any] = {"global_scale" if format.global_scale else "scale": given}
+    return quantize(x, format, hadamard=experts.gate_up.hadamard, **static)
 
 
 def check_moe(
     y: torch.Tensor,
     x: QTensor | torch.Tensor,
-    experts: Any,
+    experts: Experts,
     ids: torch.Tensor,
     weights: torch.Tensor,
     *,
-    expert_map: torch.Tensor | None = None,
-    weight_input: bool = False,
     worst_case: bool = False,
-    **_: Any,
+    **options: Any,
 ) -> float:
-    """Raise `MismatchError` unless `y` is that `moe` call's result within its bound; return the share used.
+    """Raise `MismatchError` unless `y` is `moe(x, experts, ids, weights, **options)` within its kernels' bound.
 
     The default bound takes rounding errors to be independent. Data made to defeat that needs `worst_case`.
+    Returns the greatest share of its bound that any element uses.
     """
-    on_gpu, plain = y.is_cuda, experts.plain()
-    if weight_input and isinstance(x, torch.Tensor):
+    on_gpu, plain, weighted = y.is_cuda, experts.plain(), options.get("weight_input", False)
+    steps = explain(x, experts, ids, weights, **{"out": y} | options).steps
+    accumulator = max((step.accumulator for step in steps), key=reference.ACCUMULATORS.__getitem__, default="float32")
+    if weighted and isinstance(x, torch.Tensor):
         x = (x[:, None].float() * weights[..., None].float()).to(x.dtype).flatten(0, 1)
-    intermediate = None if isinstance(plain.intermediate, torch.dtype | None) else Format.of(plain.intermediate)
     layer = reference.Experts(
         _operand(plain.gate_up, on_gpu=on_gpu, stacked=True),
         _operand(plain.down, on_gpu=on_gpu, stacked=True),
         plain.gate,
         gate_up_bias=_operand(plain.gate_up_bias, on_gpu=on_gpu),
         down_bias=_operand(plain.down_bias, on_gpu=on_gpu),
-        intermediate=intermediate,
+        intermediate=plain.intermediate if isinstance(plain.intermediate, Format) else None,
         intermediate_scale=to_numpy(plain.input_scales[1]) if plain.input_scales else None,
+        hadamard=plain.down.hadamard,
     )
-    on_hopper = on_gpu and not torch.version.hip
-    fp8 = intermediate is not None and intermediate.element != "int8"
-    accumulator = ("hopper_fp8" if fp8 else "hopper_float32") if on_hopper else "float32"
     expected = reference.expect_moe(
         _operand(_first_operand(x, plain), on_gpu=on_gpu),
         layer,
         to_numpy(ids),
-        None if weight_input else _operand(weights, on_gpu=on_gpu),
+        None if weighted else _operand(weights, on_gpu=on_gpu),
         out_dtype=NUMPY_TYPES[y.dtype],
-        accumulators=(accumulator, accumulator),
-        expert_map=_operand(expert_map, on_gpu=False),
+        accumulator=accumulator,
+        expert_map=_operand(options.get("expert_map"), on_gpu=False),
         worst_case=worst_case,
     )
     return expected.check(_operand(y, on_gpu=on_gpu))

@@ -36,6 +36,12 @@ def decode(codes: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def round_to_integer(values: tl.tensor) -> tl.tensor:
+    """To nearest even, below 2^22. Greater values stay near what they were."""
+    return (values + _ROUNDER) - _ROUNDER
+
+
+@triton.jit
 def encode_e2m1(values: tl.tensor, keep: tl.tensor) -> tl.tensor:
     """Saturate and round to nearest even; code 0 where `keep` is false. Only the low byte counts."""
     # The code is a concave, piecewise linear function of the magnitude, so the least of its pieces.
@@ -48,7 +54,7 @@ def encode_e2m1(values: tl.tensor, keep: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def encode(values: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """Round values in the type's range to nearest even. Cards differ on the rest, and on NaN."""
+    """Round values in the type's range to nearest even. GPUs differ on the rest, and on NaN."""
     if TYPE == "e4m3fn":
         codes = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     elif TYPE == "e5m2":

@@ -31,6 +31,8 @@ class FormatConstants:
     largest_scale: float = 0.0
     nan_code: int = 0
     mx_carry: int = 0
+    zero_point: bool = False
+    global_scale: bool = False
 
     def __post_init__(self) -> None:
         for name in ("element", "scale"):  # Triton 3.6 cannot pass a bare string to a device function
@@ -50,6 +52,8 @@ class FormatConstants:
             largest_scale=0.0 if format.scale == "e8m0" else float(ml_dtypes.finfo(SCALE_TYPES[format.scale]).max),
             nan_code=element.nan_code,
             mx_carry=mx_carry(element, rounding) if rounding else 0,
+            zero_point=format.zero_point,
+            global_scale=format.global_scale,
         )
 
 

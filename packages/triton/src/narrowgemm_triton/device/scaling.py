@@ -21,12 +21,12 @@ def is_finite(size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def choose_scale(maximum: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """The stored bits of the scale for each largest magnitude."""
+    """The stored bits of the scale for each largest magnitude, or with a zero point for half of each range."""
     if FORMAT.scale == "e8m0":
         exponent = (maximum.to(tl.int32, bitcast=True) + FORMAT.mx_carry) >> 23
         codes = tl.where(is_finite(maximum), tl.maximum(exponent - FORMAT.largest_exponent, 0), 255).to(tl.uint8)
     else:
-        exact = tl.maximum(tl.div_rn(maximum, FORMAT.largest), _SMALLEST_NORMAL)
+        exact = tl.maximum(tl.div_rn(maximum, FORMAT.largest + 0.5 * FORMAT.zero_point), _SMALLEST_NORMAL)
         exact = tl.where(maximum == 0, 1.0, tl.minimum(exact, FORMAT.largest_scale))
         codes = encode(exact, FORMAT.scale)
         if FORMAT.scale != "float32":
@@ -36,19 +36,27 @@ def choose_scale(maximum: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def divide_by_own_scale(x: tl.tensor, codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """`x / scale`, correctly rounded, for a finite scale that `choose_scale` made from these values."""
-    if FORMAT.scale == "e8m0":
-        quotient = x * ((254 - codes.to(tl.int32)) << 23).to(tl.float32, bitcast=True)
-    elif FORMAT.scale == "float32":
-        # One exact residual corrects the product with the reciprocal. Tiny values are first lifted so
-        # that the residual is not subnormal, and the signs are arranged so that -0 stays -0.
-        scale = decode(codes, FORMAT.scale)
-        lift = tl.where(scale < _TINY, 1 / _TINY, 1.0)
-        scale *= lift
-        minus_x, minus_reciprocal = x * -lift, tl.div_rn(-1.0, scale)
-        estimate = minus_x * minus_reciprocal
-        quotient = tl.fma(tl.fma(estimate, scale, minus_x), minus_reciprocal, estimate)
-    else:
-        quotient = tl.div_rn(x, decode(codes, FORMAT.scale))
+def choose_nvfp4_scale(maximum: tl.tensor, global_scale: tl.tensor) -> tl.tensor:
+    exact = tl.minimum(tl.maximum(tl.div_rn(maximum, 6 * global_scale), 2.0**-9), 448.0)
+    return tl.where(is_finite(maximum), encode(tl.where(maximum == 0, 1.0, exact), "e4m3fn"), 0x7F).to(tl.uint8)
+
+
+@triton.jit
+def divide(x: tl.tensor, scale: tl.tensor, OWN: tl.constexpr) -> tl.tensor:
+    """`x / scale`, correctly rounded wherever an element type can tell. An `OWN` scale was chosen for these values.
+
+    One exact residual corrects the product with the reciprocal. Both are first lifted so that neither the residual
+    nor the reciprocal is subnormal, and the signs are arranged so that -0 stays -0.
+    """
+    lift = tl.where(tl.abs(scale) < _TINY, 1 / _TINY, 1.0)
+    if not OWN:
+        lift = tl.where(tl.abs(scale) > 1 / _TINY, _TINY, lift)
+        lift = tl.where(scale.to(tl.int32, bitcast=True) < 0, -lift, lift)
+    scale *= lift
+    minus_x, minus_reciprocal = x * -lift, tl.div_rn(-1.0, scale)
+    estimate = minus_x * minus_reciprocal
+    quotient = tl.fma(tl.fma(estimate, scale, minus_x), minus_reciprocal, estimate)
+    if not OWN:
+        # An infinity or a scale of 0 spoils the correction, and then the estimate is exact.
+        quotient = tl.where(quotient == quotient, quotient, estimate)
     return quotient

@@ -1,169 +1,183 @@
-"""The portable quantizers. Groups and rows take one pass; any other block, or a static scale, goes in steps."""
+"""The portable quantizers.
+
+`quantize` does everything if a tile holds whole blocks, or the scales are given. Otherwise `measure` runs the prologue
+and finds maxima first; a tensor's scale then follows from those in `quantize`, and other blocks' in a third kernel.
+"""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from ..device.elements import decode, encode, encode_e2m1, pack_nibbles
 from ..device.pdl import grid_dependency_wait
-from ..device.scaling import choose_scale, divide_by_own_scale, is_finite, larger
-from ..device.tiles import locate
+from ..device.scaling import larger
+from ..device.tiles import Strided, addresses
+from .encoding import Output, Scales, choose_scales, global_scale, load_scales, sizes, store_elements, store_scales
+from .prologue import Moments, Source, fused_runs, swept_moments
+from .windows import Window, elements, exists, groups, locate, moved
+
+MOST_MAXIMA = tl.constexpr(1024)  # that `measure` leaves for a tensor's scale
+
+
+class Measured(NamedTuple):
+    """Scratch. `fused` is the result of the prologue, if there is one. `maxima` has a tensor for each of `sizes`."""
+
+    fused: Any
+    maxima: Any
 
 
 @triton.jit
-def _addresses(base: tl.tensor, strides: tl.tuple, tile: tl.tuple, columns: tl.tensor) -> tl.tensor:
-    return base + tile[0] * strides[0] + tile[1][:, None] * strides[1] + columns[None, :] * strides[2]
+def _group_maxima(run: tl.tensor, FORMAT: tl.constexpr, GROUP: tl.constexpr) -> tl.tuple:
+    maxima: tl.tuple = ()
+    sides = sizes(run.reshape(run.shape[0], run.shape[1] // GROUP, GROUP), FORMAT)
+    for side in tl.static_range(len(sides)):
+        maxima += (tl.reduce(sides[side], 2, larger),)
+    return maxima
 
 
 @triton.jit
-def _load(x: tl.tensor, strides: tl.tuple, tile: tl.tuple, K: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
-    columns = tile[3] + tl.arange(0, COLUMNS)
-    return tl.load(_addresses(x, strides, tile, columns), tile[2][:, None] & (columns < K)[None, :], 0)
+def _block_maxima(run: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
+    """A block of several rows is as tall as the run."""
+    maxima = _group_maxima(run, FORMAT, FORMAT.block_columns)
+    if FORMAT.block_rows > 1:
+        by_row, maxima = maxima, ()
+        for side in tl.static_range(len(by_row)):
+            maxima += (tl.reduce(by_row[side], 0, larger, keep_dims=True),)
+    return maxima
 
 
 @triton.jit
-def _load_runs(
-    x: tl.tensor, strides: tl.tuple, tile: tl.tuple, K: tl.tensor, RUNS: tl.constexpr, RUN: tl.constexpr
-) -> tl.tensor:
-    return _load(x, strides, tile, K, RUNS * RUN).to(tl.float32).reshape(tile[1].shape[0], RUNS, RUN)
+def _row_maxima(runs: tl.tuple, FORMAT: tl.constexpr) -> tl.tuple:
+    maxima: tl.tuple = ()
+    for side in tl.static_range(1 + FORMAT.zero_point):
+        greatest = sizes(runs[0], FORMAT)[side]
+        for i in tl.static_range(1, len(runs)):
+            greatest = larger(greatest, sizes(runs[i], FORMAT)[side])
+        maxima += (tl.reduce(greatest, 1, larger, keep_dims=True),)
+    return maxima
 
 
 @triton.jit
-def _run_addresses(
-    base: tl.tensor, strides: tl.tuple, tile: tl.tuple, K: tl.tensor, RUNS: tl.constexpr, RUN: tl.constexpr
-) -> tl.tuple:
-    """Where one value for each run of the tile goes, and which runs exist."""
-    runs = tile[3] // RUN + tl.arange(0, RUNS)
-    return _addresses(base, strides, tile, runs), tile[2][:, None] & (runs * RUN < K)[None, :]
+def _tensor_scale(out: Output, maxima: tl.tensor, count: tl.tensor, FORMAT: tl.constexpr) -> Scales:
+    index = tl.arange(0, MOST_MAXIMA)[None, :]
+    maximum = tl.reduce(tl.load(maxima + index, index < count, 0), 1, larger, keep_dims=True)
+    scales = choose_scales((maximum,), None, FORMAT)
+    tl.store(out.scale.base + tl.zeros((1, 1), tl.int32), scales.codes, tl.program_id(0) == 0)
+    return scales
 
 
 @triton.jit
-def _store(
-    data: tl.tensor, strides: tl.tuple, tile: tl.tuple, row_bytes: tl.tensor, codes: tl.tensor, CODING: tl.constexpr
-) -> None:
-    codes = codes.reshape(codes.shape[0], codes.shape[1] * codes.shape[2])
-    if CODING.per_byte == 2:
-        codes = pack_nibbles(codes)
-    columns = tile[3] // CODING.per_byte + tl.arange(0, codes.shape[1])
-    columns = tl.max_contiguous(tl.multiple_of(columns, codes.shape[1]), codes.shape[1])
-    inside = tile[2][:, None] & (columns < row_bytes)[None, :]
-    tl.store(_addresses(data, strides, tile, columns), codes.to(tl.uint8), inside)
+def _quantize_tile(
+    source: Source, out: Output, window: Window, moments: Moments, maxima: tl.tensor, count: tl.tensor,
+    FORMAT: tl.constexpr, SCALES: tl.constexpr, STEPS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    runs = fused_runs(source, window, moments, STEPS, TILE.runs, TILE.run)
+    if SCALES == "row":
+        scales = choose_scales(_row_maxima(runs, FORMAT), None, FORMAT)
+    elif SCALES == "tensor":
+        scales = _tensor_scale(out, maxima, count, FORMAT)
+    elif SCALES != "block" and FORMAT.block_columns == 0:
+        scales = load_scales(out, window, FORMAT, TILE.run, TILE.run)
+    for i in tl.static_range(len(runs)):
+        at = moved(window, i * TILE.run)
+        if SCALES == "block":
+            scales = choose_scales(_block_maxima(runs[i], FORMAT), global_scale(out, at), FORMAT)
+        elif FORMAT.block_columns != 0:
+            scales = load_scales(out, at, FORMAT, TILE.run, TILE.group)
+        store_elements(out, at, runs[i], scales, FORMAT, SCALES == "static")
+        if SCALES == "block":
+            store_scales(out, at, scales, FORMAT, TILE.run)
+    if SCALES == "row":
+        store_scales(out, window, scales, FORMAT, TILE.run)
 
 
-@triton.jit
-def _encode(quotient: tl.tensor, keep: tl.tensor, CODING: tl.constexpr, IN_RANGE: tl.constexpr) -> tl.tensor:
-    """Saturated codes, and 0 where `keep` is false."""
-    if CODING.element == "e2m1":
-        codes = encode_e2m1(quotient, keep)
+@triton.jit(do_not_specialize=["R", "count"])
+def quantize(
+    source: Source, out: Output, maxima: tl.tensor, count: tl.tensor, R: tl.tensor, K: tl.tensor,
+    FORMAT: tl.constexpr, SCALES: tl.constexpr, STEPS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """`SCALES` are found by "block", by "row", or by "tensor" from `count` maxima; or are read: "chosen", "static"."""
+    window = locate(tl.program_id(0), R, K, TILE.rows, TILE.columns)
+    grid_dependency_wait(PDL)
+    if TILE.sweeps:
+        moments = swept_moments(source, window, STEPS.norm, TILE.run)
+        for first in range(0, K, TILE.run):
+            _quantize_tile(source, out, moved(window, first), moments, maxima, count, FORMAT, SCALES, STEPS, TILE)
     else:
-        if not IN_RANGE:
-            quotient = tl.clamp(quotient, -CODING.largest, CODING.largest)
-        codes = encode(tl.where(keep, quotient, 0.0), CODING.element)
-    return codes
+        _quantize_tile(source, out, window, None, maxima, count, FORMAT, SCALES, STEPS, TILE)
 
 
 @triton.jit
-def _encode_dynamic(values: tl.tensor, scale_codes: tl.tensor, finite: tl.tensor, CODING: tl.constexpr) -> tl.tensor:
-    """[rows, runs, run] values under the scales that were chosen for them, one to a run."""
-    quotient = divide_by_own_scale(values, scale_codes[:, :, None], CODING)
-    return _encode(quotient, finite[:, :, None], CODING, CODING.scale == "float32")
+def _measure_tile(
+    source: Source, measured: Measured, window: Window, moments: Moments, greatest: tl.tensor,
+    FORMAT: tl.constexpr, PER_PROGRAM: tl.constexpr, STEPS: tl.constexpr, TILE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    runs = fused_runs(source, window, moments, STEPS, TILE.runs, TILE.run)
+    for i in tl.static_range(len(runs)):
+        at = moved(window, i * TILE.run)
+        if measured.fused is not None:
+            tl.store(elements(measured.fused, at, TILE.run), runs[i], exists(at, TILE.run))
+        if PER_PROGRAM:
+            greatest = larger(greatest, tl.abs(runs[i]))
+        else:
+            maxima = _group_maxima(runs[i], FORMAT, TILE.group)
+            for side in tl.static_range(len(maxima)):
+                entries, exist = groups(measured.maxima[side], at, TILE.run, TILE.group, 1, TILE.group)
+                tl.store(entries, maxima[side], exist)
+    return greatest
 
 
-@triton.jit(do_not_specialize=["R"])
-def quantize_groups(
-    x: tl.tensor, x_strides: tl.tuple, data: tl.tensor, data_strides: tl.tuple,
-    scale: tl.tensor, scale_strides: tl.tuple, R: tl.tensor, K: tl.tensor, row_bytes: tl.tensor,
-    CODING: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, OVERLAP: tl.constexpr,
+@triton.jit(do_not_specialize=["R", "tiles"])
+def measure(
+    source: Source, measured: Measured, tiles: tl.tensor, R: tl.tensor, K: tl.tensor,
+    FORMAT: tl.constexpr, PER_PROGRAM: tl.constexpr, STEPS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each run is one scale's group."""
-    grid_dependency_wait(OVERLAP)
-    tile = locate(R, K, ROWS, RUNS * RUN)
-    values = _load_runs(x, x_strides, tile, K, RUNS, RUN)
-    maximum = tl.reduce(tl.abs(values), 2, larger)
-    scale_codes = choose_scale(maximum, CODING)
-    _store(
-        data, data_strides, tile, row_bytes, _encode_dynamic(values, scale_codes, is_finite(maximum), CODING), CODING
-    )
-    addresses, exists = _run_addresses(scale, scale_strides, tile, K, RUNS, RUN)
-    tl.store(addresses, scale_codes, exists)
+    """One maximum `PER_PROGRAM`, or else [batch, R, groups of the tile]. The programs take the tiles in turn."""
+    ROWS: tl.constexpr = TILE.rows
+    RUN: tl.constexpr = TILE.run
+    greatest = tl.zeros((ROWS, RUN), tl.float32)
+    grid_dependency_wait(PDL)
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        window = locate(tile, R, K, TILE.rows, TILE.columns)
+        if TILE.sweeps:
+            moments = swept_moments(source, window, STEPS.norm, TILE.run)
+            for first in range(0, K, TILE.run):
+                at = moved(window, first)
+                greatest = _measure_tile(source, measured, at, moments, greatest, FORMAT, PER_PROGRAM, STEPS, TILE)
+        else:
+            greatest = _measure_tile(source, measured, window, None, greatest, FORMAT, PER_PROGRAM, STEPS, TILE)
+    if PER_PROGRAM:
+        tl.store(measured.maxima[0].base + tl.program_id(0), tl.reduce(tl.reduce(greatest, 1, larger), 0, larger))
 
 
-@triton.jit(do_not_specialize=["R"])
-def quantize_rows(
-    x: tl.tensor, x_strides: tl.tuple, data: tl.tensor, data_strides: tl.tuple,
-    scale: tl.tensor, scale_strides: tl.tuple, R: tl.tensor, K: tl.tensor, row_bytes: tl.tensor,
-    CODING: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """A row stays in registers as separate runs, since one tensor would round K up to a power of two."""
-    grid_dependency_wait(OVERLAP)
-    matrix, rows, real, first = locate(R, K, ROWS, RUNS * RUN)
-    runs: tl.tuple = ()
-    for i in tl.static_range(RUNS):
-        runs += (_load_runs(x, x_strides, (matrix, rows, real, tl.full((), i * RUN, tl.int64)), K, 1, RUN),)
-    sizes = tl.abs(runs[0])
-    for i in tl.static_range(1, RUNS):
-        sizes = larger(sizes, tl.abs(runs[i]))
-    maximum = tl.reduce(sizes, 2, larger)
-    scale_codes = choose_scale(maximum, CODING)
-    for i in tl.static_range(RUNS):
-        codes = _encode_dynamic(runs[i], scale_codes, is_finite(maximum), CODING)
-        _store(data, data_strides, (matrix, rows, real, tl.full((), i * RUN, tl.int64)), row_bytes, codes, CODING)
-    addresses, exists = _run_addresses(scale, scale_strides, (matrix, rows, real, first), K, 1, RUN)
-    tl.store(addresses, scale_codes, exists)
-
-
-@triton.jit(do_not_specialize=["R"])
-def find_run_maxima(
-    x: tl.tensor, x_strides: tl.tuple, maxima: tl.tensor, R: tl.tensor, K: tl.tensor,
-    ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr,
-) -> None:  # fmt: skip
-    """`maxima` is dense: [batch, R, runs in a row]."""
-    tile, across = locate(R, K, ROWS, RUNS * RUN), (K - 1) // RUN + 1
-    addresses, exists = _run_addresses(maxima, (R.to(tl.int64) * across, across, 1), tile, K, RUNS, RUN)
-    tl.store(addresses, tl.reduce(tl.abs(_load_runs(x, x_strides, tile, K, RUNS, RUN)), 2, larger), exists)
+@triton.jit
+def _block_maximum(
+    maxima: Strided, origin: tl.tensor, height: tl.tensor, width: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    greatest = tl.zeros((1, WIDTH), tl.float32)
+    for first in range(0, height * width, WIDTH):
+        index = first + tl.arange(0, WIDTH)[None, :]
+        entries = maxima.base + origin + index // width * maxima.strides[1] + index % width
+        greatest = larger(greatest, tl.load(entries, index < height * width, 0))
+    return tl.reduce(greatest, 1, larger, keep_dims=True)
 
 
 @triton.jit(do_not_specialize=["R", "block_rows"])
 def choose_block_scales(
-    maxima: tl.tensor, scale: tl.tensor, R: tl.tensor, runs: tl.tensor, block_rows: tl.tensor, block_runs: tl.tensor,
-    CODING: tl.constexpr, WIDTH: tl.constexpr,
+    measured: Measured, out: Output, R: tl.tensor, columns: tl.tensor, block_rows: tl.tensor, block_columns: tl.tensor,
+    FORMAT: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each scale, which covers `block_rows` by `block_runs` of the maxima."""
-    down, across = (R - 1) // block_rows + 1, (runs - 1) // block_runs + 1
-    band = tl.program_id(0) // across
-    top, left = (band % down).to(tl.int64) * block_rows, tl.program_id(0) % across * block_runs
-    height, width = tl.minimum(R - top, block_rows), tl.minimum(runs - left, block_runs)
-    corner = maxima + ((band // down).to(tl.int64) * R + top) * runs + left
-    sizes = tl.zeros((WIDTH,), tl.float32)
-    for first in range(0, height * width, WIDTH):
-        index = first + tl.arange(0, WIDTH)
-        if CODING.block_columns == 0:
-            offsets = index
-        else:
-            offsets = index // width * runs + index % width
-        sizes = larger(sizes, tl.load(corner + offsets, index < height * width, 0))
-    maximum = tl.reduce(sizes, 0, larger, keep_dims=True)
-    tl.store(scale + tl.program_id(0) + tl.arange(0, 1), choose_scale(maximum, CODING))
-
-
-@triton.jit(do_not_specialize=["R"])
-def encode_by_scales(
-    x: tl.tensor, x_strides: tl.tuple, data: tl.tensor, data_strides: tl.tuple,
-    scale: tl.tensor, scale_strides: tl.tuple, R: tl.tensor, K: tl.tensor, row_bytes: tl.tensor,
-    CODING: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, STATIC: tl.constexpr,
-) -> None:  # fmt: skip
-    """No run straddles two scales."""
-    tile = locate(R, K, ROWS, RUNS * RUN)
-    matrix, rows, real, first = tile
-    starts = first + tl.arange(0, RUNS) * RUN
-    blocks = (matrix, rows // max(CODING.block_rows, 1))
-    addresses = _addresses(scale, scale_strides, blocks, starts // max(CODING.block_columns, 1))
-    scale_codes = tl.load(addresses, real[:, None] & (starts < K)[None, :], 0)
-    values, divisor = _load_runs(x, x_strides, tile, K, RUNS, RUN), decode(scale_codes, CODING.scale)
-    if STATIC:
-        quotient = tl.div_rn(values, divisor[:, :, None])
-        codes = _encode(quotient, quotient == quotient, CODING, False)
-        if CODING.nan_code != 0:
-            codes = tl.where(quotient == quotient, codes, CODING.nan_code)
-    else:
-        codes = _encode_dynamic(values, scale_codes, divisor == divisor, CODING)
-    _store(data, data_strides, tile, row_bytes, codes, CODING)
+    """One program for each scale, which covers `block_rows` by `block_columns` of a matrix of [R, columns] maxima."""
+    down, across = (R - 1) // block_rows + 1, (columns - 1) // block_columns + 1
+    program = tl.program_id(0).to(tl.int64)
+    matrix, row, column = program // across // down, program // across % down, program % across
+    top, left = row * block_rows, column * block_columns
+    height, width = tl.minimum(R - top, block_rows), tl.minimum(columns - left, block_columns)
+    grid_dependency_wait(PDL)
+    maxima: tl.tuple = ()
+    for side in tl.static_range(len(measured.maxima)):
+        maxima += (_block_maximum(measured.maxima[side], (matrix * R + top) * columns + left, height, width, WIDTH),)
+    scales, one = choose_scales(maxima, None, FORMAT), tl.arange(0, 1)
+    tl.store(addresses(out.scale, matrix, row + one, column + one), scales.codes)
+    if FORMAT.zero_point:
+        tl.store(addresses(out.zero_point, matrix, row + one, column + one), scales.zero_point)

@@ -1,0 +1,186 @@
+"""The values that a quantizer is to encode: `x` through the steps of a `Prologue`.
+
+A tile is a tuple of runs, each [rows, RUN], since one tensor would round a row up to a power of two. Values that do not
+exist are 0.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..device.epilogue import gated
+from ..device.tiles import Strided
+from .windows import Window, elements, exists, moved
+
+
+class Source(NamedTuple):
+    """`x`, and the tensors and `eps` of a `Prologue`, each None if it is unused."""
+
+    x: Any
+    residual: Any
+    norm_weight: Any
+    norm_bias: Any
+    multiplier: Any
+    eps: Any
+
+
+class Moments(NamedTuple):
+    """[rows, 1] each: a norm is `(x - mean) * reciprocal`. An RMS norm has a `mean` of 0."""
+
+    mean: Any
+    reciprocal: Any
+
+
+@triton.jit
+def _load_runs(
+    tensor: Strided, window: Window, RUNS: tl.constexpr, RUN: tl.constexpr, offset: tl.tensor = 0
+) -> tl.tuple:
+    """No runs if the tensor is None."""
+    runs: tl.tuple = ()
+    if tensor is not None:
+        for i in tl.static_range(RUNS):
+            at = moved(window, i * RUN)
+            runs += (tl.load(elements(tensor, at, RUN, offset), exists(at, RUN), 0),)
+    return runs
+
+
+@triton.jit
+def _summed(
+    source: Source, window: Window, RUNS: tl.constexpr, RUN: tl.constexpr, STORE: tl.constexpr, offset: tl.tensor = 0
+) -> tl.tuple:
+    """Runs of `x` plus the residual, which takes the sum if `STORE`. Every load is issued before the first store."""
+    x, residual = (
+        _load_runs(source.x, window, RUNS, RUN, offset),
+        _load_runs(source.residual, window, RUNS, RUN, offset),
+    )
+    runs: tl.tuple = ()
+    for i in tl.static_range(RUNS):
+        run = x[i]
+        if source.residual is not None:
+            run = (run.to(tl.float32) + residual[i].to(tl.float32)).to(run.dtype)
+            if STORE:
+                _store_in_place(source.residual, moved(window, i * RUN), run, offset)
+        runs += (run.to(tl.float32),)
+    return runs
+
+
+@triton.jit
+def _store_in_place(tensor: Strided, window: Window, run: tl.tensor, offset: tl.tensor) -> None:
+    tl.store(elements(tensor, window, run.shape[1], offset), run, exists(window, run.shape[1]))
+
+
+@triton.jit
+def _gated_runs(source: Source, window: Window, GATE: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr) -> tl.tuple:
+    runs: tl.tuple = ()
+    if GATE.interleaved:
+        doubled = Window(window.matrix, window.rows, window.real, 2 * window.first, 2 * window.K)
+        pairs = _summed(source, doubled, RUNS, 2 * RUN, True)
+        for i in tl.static_range(RUNS):
+            g, u = tl.split(pairs[i].reshape(pairs[i].shape[0], RUN, 2))
+            runs += (gated(g, u, GATE),)
+    else:
+        gates, ups = _summed(source, window, RUNS, RUN, True), _summed(source, window, RUNS, RUN, True, window.K)
+        for i in tl.static_range(RUNS):
+            runs += (gated(gates[i], ups[i], GATE),)
+    return runs
+
+
+@triton.jit
+def _centered(run: tl.tensor, window: Window, mean: tl.tensor, NORM: tl.constexpr) -> tl.tensor:
+    if NORM == "layer":
+        run = tl.where(exists(window, run.shape[1]), run - mean, 0.0)
+    return run
+
+
+@triton.jit
+def _mean(sums: tl.tensor, window: Window) -> tl.tensor:
+    return tl.sum(sums, 1, keep_dims=True) / window.K
+
+
+@triton.jit
+def _moments(source: Source, window: Window, mean: tl.tensor, squares: tl.tensor) -> Moments:
+    return Moments(mean, tl.where(window.real[:, None], tl.rsqrt(_mean(squares, window) + source.eps), 0.0))
+
+
+@triton.jit
+def _moments_of_runs(source: Source, window: Window, runs: tl.tuple, NORM: tl.constexpr) -> Moments:
+    mean, squares = tl.zeros((runs[0].shape[0], 1), tl.float32), tl.zeros_like(runs[0])
+    if NORM == "layer":
+        sums = runs[0]
+        for i in tl.static_range(1, len(runs)):
+            sums += runs[i]
+        mean = _mean(sums, window)
+    for i in tl.static_range(len(runs)):
+        centered = _centered(runs[i], moved(window, i * runs[i].shape[1]), mean, NORM)
+        squares = tl.fma(centered, centered, squares)
+    return _moments(source, window, mean, squares)
+
+
+@triton.jit
+def swept_moments(source: Source, window: Window, NORM: tl.constexpr, RUN: tl.constexpr) -> Moments:
+    """Of rows that registers cannot hold, which are read once more for each moment."""
+    ROWS: tl.constexpr = window.rows.shape[0]
+    mean, squares = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, RUN), tl.float32)
+    if NORM == "layer":
+        sums = tl.zeros((ROWS, RUN), tl.float32)
+        for first in range(0, window.K, RUN):
+            sums += _summed(source, moved(window, first), 1, RUN, False)[0]
+        mean = _mean(sums, window)
+    for first in range(0, window.K, RUN):
+        at = moved(window, first)
+        centered = _centered(_summed(source, at, 1, RUN, False)[0], at, mean, NORM)
+        squares = tl.fma(centered, centered, squares)
+    return _moments(source, window, mean, squares)
+
+
+@triton.jit
+def _butterflies(run: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
+    """Columns `DISTANCE` apart become their sum and their difference.
+
+    A pair's exclusive or, less one's own bits, is the partner's. That is one shuffle, or within a thread none.
+    """
+    pairs = run.reshape(run.shape[0] * run.shape[1] // (2 * DISTANCE), 2, DISTANCE)
+    bits = pairs.to(tl.int32, bitcast=True)
+    partner = (bits ^ tl.xor_sum(bits, 1, keep_dims=True)).to(tl.float32, bitcast=True)
+    signs = tl.where(tl.arange(0, 2) == 0, 1.0, -1.0)[None, :, None]
+    return tl.fma(pairs, signs, partner).reshape(run.shape)
+
+
+@triton.jit
+def _rotated(run: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
+    """By the normalized Hadamard matrix of order 2^STAGES. Scaling first keeps the sums from overflowing early."""
+    run *= 2.0 ** (STAGES / -2)
+    for stage in tl.static_range(STAGES):
+        run = _butterflies(run, 1 << stage)
+    return run
+
+
+@triton.jit
+def fused_runs(
+    source: Source, window: Window, moments: Moments, STEPS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr
+) -> tl.tuple:
+    """float32 runs, whose values are exact in the type of `x`. Under a norm with no `moments`, they span their rows."""
+    weights, biases = _load_runs(source.norm_weight, window, RUNS, RUN), _load_runs(source.norm_bias, window, RUNS, RUN)
+    multipliers = _load_runs(source.multiplier, window, RUNS, RUN)
+    if STEPS.gate is None:
+        given = _summed(source, window, RUNS, RUN, True)
+    else:
+        given = _gated_runs(source, window, STEPS.gate, RUNS, RUN)
+    if STEPS.norm != "none" and moments is None:
+        moments = _moments_of_runs(source, window, given, STEPS.norm)
+    runs: tl.tuple = ()
+    for i in tl.static_range(RUNS):
+        run = given[i]
+        if STEPS.norm != "none":
+            run = _centered(run, moved(window, i * RUN), moments.mean, STEPS.norm) * moments.reciprocal
+        if source.norm_weight is not None:
+            run *= weights[i].to(tl.float32)
+        if source.norm_bias is not None:
+            run += biases[i].to(tl.float32)
+        if source.multiplier is not None:
+            run *= multipliers[i].to(tl.float32)
+        if STEPS.hadamard_stages > 0:
+            run = _rotated(run, STEPS.hadamard_stages)
+        runs += (run.to(source.x.base.dtype.element_ty).to(tl.float32),)
+    return runs
