@@ -1,14 +1,12 @@
 """The portable quantizers give the reference's bytes on every target."""
 
-import math
-
 import pytest
 import torch
 
 import narrowgemm as ng
 from harness import MACHINES, checked_quantize, guarded_operand, on, quantize_problem
 from harness.inputs import every_16_bit_value, special_rows, tie_rows, ties
-from narrowgemm.backend import kernels
+from narrowgemm.backend import kernels, pin
 from narrowgemm.testing import check_quantized
 from narrowgemm_formats import FORMATS, ROUNDINGS
 
@@ -73,11 +71,19 @@ def test_static_scales_saturate_and_mark_nan(machine, format):
         scales = [torch.full(shape, 127, dtype=torch.uint8), torch.randint(256, shape, dtype=torch.uint8)]
     else:
         scales = [torch.ones(shape), torch.rand(shape) + 0.01]
-        extremes = torch.tensor([0, -0.0, -0.3, 1e-42, 3e-30, 3e38, torch.inf, torch.nan])
-        if machine.device == "cuda" or format == "bf8_row":
-            scales += [extremes.roll(i).repeat(x.numel())[: math.prod(shape)].view(shape) for i in range(3)]
     for scale in scales:
         checked_quantize(GENERAL, x.to(machine.device), format, scale=scale.to(machine.device))
+
+
+@MACHINES
+def test_a_static_scale_of_any_value_divides_as_ieee_does(machine):
+    """Scales that are already in `out` are never looked at by the host."""
+    scales = torch.tensor([0, -0.0, -0.3, 1e-42, 3e-30, 3e38, torch.inf, torch.nan])
+    x = every_16_bit_value(torch.bfloat16, K).view(-1)[::64].float().repeat(len(scales), 1).to(machine.device)
+    out = ng.quantize(x, "bf8_row")
+    out.scale.copy_(scales[:, None])
+    with pin(GENERAL):
+        check_quantized(ng.quantize(x, "bf8_row", scale=out.scale, out=out), x, scale=out.scale)
 
 
 @MACHINES
