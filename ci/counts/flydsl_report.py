@@ -1,33 +1,27 @@
-"""Write reports/amd-flydsl.md, and bring the modelled rows of the gfx1250 table up to date with the cost model."""
+"""Write reports/amd-flydsl.md."""
 
-import statistics
+import re
 from pathlib import Path
 from typing import NamedTuple
 
+import flydsl
 from tabulate import tabulate
 
 import narrowgemm as ng
-from benchmarks.gfx1250 import KERNEL, published
-from harness import gemm_problem, random_operand
+from benchmarks.gfx1250 import KERNEL
+from harness import random_operand
 from narrowgemm.backend import pin
 from narrowgemm_emulator import emulate
-from narrowgemm_flydsl.configs import modelled, shipped
-from narrowgemm_flydsl.cost import microseconds
-from narrowgemm_flydsl.gfx1250 import table
-from narrowgemm_flydsl.records import BACKEND
+from narrowgemm_flydsl.configs import shipped
 
 from .assembly import Counts, count
+from .flydsl_tiles import KERNELS, gfx1250_fp8, problem_for
 
 REPORT = Path(__file__).parents[2] / "reports" / "amd-flydsl.md"
-KERNELS = {kernel.name: kernel for kernel in BACKEND.kernels}
 # AMD's own FlyDSL kernels of August 2026, compiled by flydsl 0.5.0 and counted in the same way.
 AMD = {"flydsl.gfx950.a8w4": 28.8, "flydsl.gfx950.a4w4": 20.5, "flydsl.gfx1250.a8w4": 29.9, KERNEL: 28.3}
 PREFILL = 32768, 8192, 8192
-
-
-def problem_for(kernel, m, n, k, **options):
-    pair = kernel.pair
-    return gemm_problem(pair.target, pair.a, pair.w, m, n, k, a_layout=pair.a_layout, w_layout=pair.w_layout, **options)
+DECODE = 16, 8192, 8192
 
 
 def prefill_config(kernel):
@@ -57,18 +51,28 @@ def measure(kernel, config):
     return Measured(count(launch.assembly()), executed.lds_bytes, conflicts)
 
 
-def modelled_row(shape):
-    kernel = KERNELS[KERNEL]
-    return table.Row(str(modelled(kernel.pair, problem_for(kernel, *shape))[0]), "modelled")
+class Decode(NamedTuple):
+    """`k_between_barriers` is None for a main loop that has no barrier."""
+
+    config: object
+    launches: int
+    k_between_barriers: int | None
+    non_temporal_loads: int
+    scalar_spills: int
 
 
-def model_errors():
-    """For each published shape, the model's time for AITER's tile over AITER's published time."""
-    kernel = KERNELS[KERNEL]
-    return [
-        microseconds(kernel.pair, problem_for(kernel, *shape), theirs.config) / theirs.microseconds
-        for shape, theirs in published().items()
-    ]
+def decode(kernel):
+    """What dispatch picks for activations as `quantize` gives them by default."""
+    problem = problem_for(kernel, *DECODE, a_layout="plain")
+    config = kernel.configs(problem)[0]
+    launches = kernel.plan(problem, config).launches
+    counts = count(next(launch for launch in launches if hasattr(launch.variant, "config")).assembly())
+    barriers = len(counts.opcodes("s_barrier")) - len(counts.opcodes("s_barrier_wait"))
+    k_per_trip = config.k * (config.buffers if kernel.pair.target == "gfx950" else 1)
+    non_temporal = sum(bool(re.search(r" nt\b|TH_LOAD_NT", instruction)) for instruction in counts.main_loop)
+    return Decode(
+        config, len(launches), k_per_trip // barriers if barriers else None, non_temporal, counts.scalar_spills
+    )
 
 
 def _markdown(rows, *headers):
@@ -85,29 +89,18 @@ def _prefill_table(measured):
     return _markdown(rows, "Kernel", "Config", "Other/MFLOP", "AMD's kernel", "Matrix instruction", "Global loads")
 
 
+def _decode_table():
+    rows = [(name, str(found.config), *found[1:]) for name, kernel in KERNELS.items() for found in [decode(kernel)]]
+    return _markdown(rows, "Kernel", "Config", "Launches", "K between barriers", "Non-temporal loads", "Scalar spills")
+
+
 def _config_table(measured):
     rows = [
-        (name, str(config), counts.vgprs, counts.spills, counts.other_per_mflop, counts.full_drains, lds, conflicts)
-        for (name, config), (counts, lds, conflicts) in measured.items()
+        (name, str(config), c.vgprs, c.spills, c.scalar_spills, c.other_per_mflop, c.full_drains, lds, conflicts)
+        for (name, config), (c, lds, conflicts) in measured.items()
     ]
-    return _markdown(rows, "Kernel", "Config", "VGPRs", "Spills", "Other/MFLOP", "Drains", "LDS bytes", "Conflicts")
-
-
-def _model_section():
-    errors, rows, same = model_errors(), [], 0
-    for (shape, theirs), error in zip(published().items(), errors, strict=True):
-        ours, tile = table.read()[shape], theirs.config
-        same += ours.config.startswith(f"{tile.m}x{tile.n}x")
-        rows.append((*shape, *ours, f"{tile.m}x{tile.n}x{tile.k}", theirs.microseconds, error * theirs.microseconds))
-    listing = _markdown(rows, "M", "N", "K", "Our config", "Source", "AITER's tile", "Published µs", "Modelled µs")
-    return f"""\
-The last three columns are all about AITER's kernel: its tile, its published time, and our cost model's estimate for
-that tile. The estimate is {min(errors):.2f} to {max(errors):.2f} times the published time, and the median error is \
-{statistics.median(abs(error - 1) for error in errors):.0%}.
-Four of the model's constants were fitted to these same times, so this checks its form and not its predictions.
-Our tile of outputs is AITER's in {same} of the {len(rows)} rows.
-
-{listing}"""
+    registers = ("VGPRs", "Vector spills", "Scalar spills")
+    return _markdown(rows, "Kernel", "Config", *registers, "Other/MFLOP", "Drains", "LDS bytes", "Conflicts")
 
 
 def report():
@@ -115,7 +108,8 @@ def report():
     return f"""\
 # FlyDSL kernels: counted, not timed
 
-Made by `cd ci && python -m counts.flydsl_report` with flydsl 0.5.0. None of these kernels has run on a card.
+Made by `cd ci && python -m counts.flydsl_report` with flydsl {flydsl.__version__}.
+None of these kernels has run on a GPU.
 
 Other/MFLOP is the non-matrix instructions that a wave issues in the main loop, per million operations. The waves that
 start transfers share that loop, so their instructions are included. The output is bf16, with no bias.
@@ -127,6 +121,13 @@ ROCm/FlyDSL in August 2026, counted in the same way.
 
 {_prefill_table(measured)}
 
+## Decode
+
+Dispatch picks these at M, N, K = {", ".join(map(str, DECODE))}, for activations with plain scales.
+A main loop with a dash has no barrier. The non-temporal loads are those in the main loop.
+
+{_decode_table()}
+
 ## Every shipped config
 
 A drain is a wait in the main loop that leaves no global load in flight. LDS bytes and the bank conflicts of LDS reads
@@ -134,13 +135,12 @@ are emulated; there is no public model of gfx1250's banks.
 
 {_config_table(measured)}
 
-## The gfx1250 A8W8 table
+## Tiles
 
-{_model_section()}
+In the [time model](../docs/amd-gluon.md), for fp8 on gfx1250:
+{gfx1250_fp8()}.
 """
 
 
 if __name__ == "__main__":
-    timed = {shape for shape, row in table.read().items() if row.source == "timed"}
-    table.update({shape: modelled_row(shape) for shape in published() if shape not in timed})
     REPORT.write_text(report())

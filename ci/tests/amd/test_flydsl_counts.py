@@ -1,33 +1,19 @@
-"""The FlyDSL kernels are lean, their table follows its model, and the command that times them works."""
+"""The FlyDSL kernels are lean, their tiles match AITER's in the model, and the command that times them works."""
 
 import itertools
-import shutil
-from pathlib import Path
 
 import pytest
 import torch
 
-import narrowgemm as ng
 from benchmarks import gfx1250
 from counts import count
-from counts.flydsl_report import (
-    AMD,
-    KERNELS,
-    PREFILL,
-    REPORT,
-    measure,
-    model_errors,
-    modelled_row,
-    prefill_config,
-    problem_for,
-    report,
-)
-from harness import random_operand
+from counts.flydsl_report import AMD, DECODE, PREFILL, REPORT, decode, measure, prefill_config, report
+from counts.flydsl_tiles import KERNELS, gfx1250_fp8, problem_for
+from narrowgemm.backend.amd_time import Tiling
 from narrowgemm_emulator import emulate
 from narrowgemm_flydsl.configs import shipped
-from narrowgemm_flydsl.gfx1250 import table
+from narrowgemm_flydsl.variants import LDS_BYTES
 
-LDS_BYTES = {"gfx950": 160 << 10, "gfx1250": 320 << 10}
 LOADS = {"gfx950": ["buffer_load_dwordx4"], "gfx1250": ["tensor_load_to_lds"]}
 WIDEST = {
     "flydsl.gfx1250.a8w8": "v_wmma_f32_16x16x128_fp8_fp8",
@@ -49,10 +35,12 @@ def every_config(default):
 
 
 @pytest.mark.emulated
+@pytest.mark.older_amd
 @every_config(default=lambda kernel, config: config == prefill_config(kernel))
 def test_the_main_loop_is_lean_and_never_stalls_on_its_loads(kernel, config):
     target, found = kernel.pair.target, measure(kernel, config)
     assert (found.counts.spills, found.counts.full_drains, found.loads) == (0, 0, LOADS[target])
+    assert found.counts.scalar_spills == 0
     assert found.counts.matrix_opcodes == {WIDEST.get(kernel.name, WIDEST[target])}
     assert found.lds_bytes <= LDS_BYTES[target]
     assert found.bank_conflicts == (0 if target == "gfx950" else None)
@@ -61,18 +49,44 @@ def test_the_main_loop_is_lean_and_never_stalls_on_its_loads(kernel, config):
 
 
 @every_config(default=lambda kernel, config: False)
-def test_no_ending_or_ragged_k_spills_or_swells_the_loop(kernel, config):
-    def counted(k=PREFILL[2], **ending):
-        [launch] = kernel.plan(problem_for(kernel, *PREFILL[:2], k, **ending), config).launches
+def test_no_epilogue_or_ragged_k_spills_or_swells_the_loop(kernel, config):
+    def counted(k=PREFILL[2], **epilogue):
+        [launch] = kernel.plan(problem_for(kernel, *PREFILL[:2], k, **epilogue), config).launches
         return count(launch.assembly())
 
     plain = counted().other_per_mflop
-    endings = [(torch.float32, None, None), (torch.bfloat16, torch.bfloat16, None), (torch.half, torch.half, "relu")]
-    endings += [(torch.bfloat16, torch.float32, "silu"), (torch.float32, torch.bfloat16, "gelu_tanh")]
-    for (out, bias, activation), k in itertools.product(endings, {8192, 2880}):
+    epilogues = [(torch.float32, None, None), (torch.bfloat16, torch.bfloat16, None), (torch.half, torch.half, "relu")]
+    epilogues += [(torch.bfloat16, torch.float32, "silu"), (torch.float32, torch.bfloat16, "gelu_tanh")]
+    for (out, bias, activation), k in itertools.product(epilogues, {8192, 2880}):
         counts = counted(k, out=out, bias=bias, activation=activation)
-        assert (counts.spills, counts.full_drains) == (0, 0)
+        assert (counts.spills, counts.scalar_spills, counts.full_drains) == (0, 0, 0)
         assert counts.other_per_mflop <= 1.15 * plain
+
+
+@pytest.mark.older_amd
+@pytest.mark.parametrize("kernel", KERNELS.values(), ids=list(KERNELS))
+def test_decode_is_one_launch_that_streams_its_weights_and_rarely_meets_a_barrier(kernel):
+    found = decode(kernel)
+    assert (found.launches, found.scalar_spills) == (1, 0)
+    assert found.non_temporal_loads > 0
+    assert found.k_between_barriers is None or found.k_between_barriers >= 512
+
+
+@every_config(default=lambda kernel, config: False)
+def test_few_rows_and_plain_scales_spill_nothing(kernel, config):
+    problem = problem_for(kernel, *DECODE, a_layout="plain", bias=torch.bfloat16)
+    counts = count(kernel.plan(problem, config).launches[-1].assembly())
+    assert (counts.spills, counts.scalar_spills, counts.full_drains) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("name", [name for name in KERNELS if "gfx1250" in name])
+def test_the_first_stepping_gets_only_the_matrix_instruction_that_it_has(name):
+    kernel = KERNELS[name]
+    [launch] = kernel.plan(problem_for(kernel, *PREFILL, "gfx1250-strict"), prefill_config(kernel)).launches
+    assembly = launch.assembly()
+    assert 'gfx1250-strict"' in assembly
+    assert {word for word in assembly.split() if word.startswith("v_wmma")} == {WIDEST["gfx1250"]}
+    assert (count(assembly).spills, count(assembly).scalar_spills) == (0, 0)
 
 
 @pytest.mark.exhaustive
@@ -81,51 +95,24 @@ def test_the_report_is_current():
     assert REPORT.read_text() == report()
 
 
-def test_the_table_has_the_48_shapes_and_dispatch_follows_it():
-    kernel = KERNELS[gfx1250.KERNEL]
-    assert list(table.read()) == list(gfx1250.published())
-    assert len(table.read()) == 48
-    for shape, row in table.read().items():
-        assert row.source == "timed" or row == modelled_row(shape)
-        assert str(kernel.configs(problem_for(kernel, *shape))[0]) == row.config
-
-
-def test_the_model_explains_aiters_published_times():
-    assert all(0.75 < error < 1.42 for error in model_errors())
-
-
-@pytest.fixture
-def scratch_table(monkeypatch, tmp_path):
-    monkeypatch.setattr(table, "PATH", Path(shutil.copy(table.PATH, tmp_path)))
-    yield
-    table.read.cache_clear()
+def test_in_the_model_our_tiles_are_as_good_as_aiters():
+    found = gfx1250_fp8()
+    assert found.shapes == 48
+    assert found.mean <= 1
+    assert found.within_a_tenth >= 0.9
 
 
 @pytest.mark.emulated
-def test_tuning_checks_each_config_and_its_winner_overrules_the_model(monkeypatch, scratch_table):
-    kernel, shape = KERNELS[gfx1250.KERNEL], (3, 64, 512)
-    candidates = shipped(kernel.pair)[:2]
-
-    def slower_is_first(rivals):
-        for calls in rivals.values():
+def test_the_benchmark_checks_an_output_before_it_times_it(monkeypatch):
+    def two_microseconds(contenders):
+        for calls in contenders.values():
             calls[-1]()
-        return {config: 2.0 - candidates.index(config) for config in rivals}
+        return dict.fromkeys(contenders, 2.0)
 
-    monkeypatch.setattr("narrowgemm_flydsl.configs.shipped", lambda pair: candidates)
-    monkeypatch.setattr(gfx1250, "race", slower_is_first)
-    with emulate("gfx1250") as run:
-        printed = gfx1250.compare({shape: gfx1250.Published(4.0, candidates[0])}, "cpu", tune=True)
-    assert sum("16x64x512" in launch.name for launch in run.launches) == 1 + 2 * len(candidates)
-    assert [cell.strip() for cell in printed.splitlines()[-1].split("|")[4:8]] == ["1.00", "4.00", "", "4.00"]
-    assert table.read()[shape] == (str(candidates[1]), "timed")
-    assert len(table.read()) == 49
-    assert kernel.configs(problem_for(kernel, *shape)) == candidates[::-1]
-
-
-def test_the_benchmark_refuses_to_time_a_wrong_output():
-    a, w = random_operand("fp8_row", (5, 512)), random_operand("fp8_row", (64, 512))
-    y = ng.gemm(a, w)
-    gfx1250.check(y, a, w)
-    for wrong in (float("nan"), 1.02 * y.max()):
-        with pytest.raises(AssertionError, match="1 outputs"):
-            gfx1250.check(y.flatten().index_fill(0, y.argmax(), wrong).view_as(y), a, w)
+    monkeypatch.setattr(gfx1250, "race", two_microseconds)
+    shapes = {(3, 64, 512): gfx1250.Published(4.0, Tiling(16, 64, 512))}
+    with emulate("gfx1250"):
+        printed = gfx1250.compare(shapes, "cpu")
+    assert [cell.strip() for cell in printed.splitlines()[-1].split("|")[4:8]] == ["2.00", "4.00", "", "2.00"]
+    with emulate("gfx1250", workgroups=[]), pytest.raises(AssertionError, match="192"):
+        gfx1250.compare(shapes, "cpu")

@@ -1,4 +1,4 @@
-"""The FlyDSL GEMMs are right in every config, at every edge, and with every ending."""
+"""The FlyDSL GEMMs are right in every config, at every edge, and with every epilogue."""
 
 import itertools
 import random
@@ -11,7 +11,11 @@ import torch
 
 import narrowgemm as ng
 from harness import checked_gemm, exact_operand, gemm_problem, guarded_operand, on, random_operand
+from narrowgemm._dispatch.settings import Settings
+from narrowgemm._ops.library import forget_calls
 from narrowgemm._tensor.qtensor import in_layout
+from narrowgemm.backend import journal
+from narrowgemm_flydsl import planning
 from narrowgemm_flydsl.configs import shipped
 from narrowgemm_flydsl.records import BACKEND
 from narrowgemm_formats import LAYOUTS
@@ -29,10 +33,10 @@ def case(kernel, *values, exhaustive=False):
     return pytest.param(*machine.values, kernel, *values, marks=marks, id="-".join(map(str, (kernel.name, *values))))
 
 
-def sampled(names, options, count):
+def sampled(names, options, count, applies=lambda kernel: True):
     """Every kernel with each of `options(kernel)`, of which a seeded `count` run by default."""
     cases = []
-    for kernel in KERNELS.values():
+    for kernel in filter(applies, KERNELS.values()):
         every = list(options(kernel))
         chosen = random.Random(f"{kernel.name} {names}").sample(every, count)
         cases += [case(kernel, *option, exhaustive=option not in chosen) for option in every]
@@ -50,6 +54,10 @@ def configs(kernel):
 
 def smallest(kernel, splits=1):
     return replace(shipped(kernel.pair)[0], splits=splits)
+
+
+def partitioned(kernel):
+    return [config for config in shipped(kernel.pair) if config.waves_k > 1]
 
 
 def in_poisoned_layout(q, layout):
@@ -78,6 +86,7 @@ def k_step(kernel):
     return 16 if kernel.pair.w == "fp8_row" else 32
 
 
+@pytest.mark.older_amd
 @sampled(["config"], configs, 2)
 def test_both_sides_of_every_edge(machine, kernel, config):
     m, n, k, step = config.m, config.n, config.k, k_step(kernel)
@@ -88,7 +97,7 @@ def test_both_sides_of_every_edge(machine, kernel, config):
 
 @sampled(["config"], configs, 1)
 def test_every_k_tail_and_every_depth_of_the_pipeline(machine, kernel, config):
-    depths = range(2 * config.buffers + 2)
+    depths = range(2 * config.buffers * config.waves_k + 2)
     for tiles, tail in zip(itertools.cycle(range(3)), range(k_step(kernel), config.k, k_step(kernel))):
         check_shape(machine, kernel, config, 19, 40, tiles * config.k + tail)
     for tiles in depths[1:]:
@@ -111,16 +120,16 @@ def test_tiles_are_dealt_to_workgroups_once_each(machine, kernel):
     check_shape(machine, kernel, config, 6 * config.m + 1, 3 * config.n, config.k)
 
 
-def endings(kernel):
+def epilogues(kernel):
     biases = itertools.cycle([*FLOATS, None, torch.bfloat16])
-    largest = shipped(kernel.pair)[-1]
-    for config in (smallest(kernel), smallest(kernel, splits=2), largest):
+    largest = max(shipped(kernel.pair), key=lambda config: config.m * config.n)
+    for config in (smallest(kernel), smallest(kernel, splits=2), largest, *partitioned(kernel)[:1]):
         for out_dtype, activation in itertools.product(FLOATS, (None, "relu", "silu", "gelu_tanh")):
             yield config, out_dtype, activation, next(biases)
 
 
-@sampled(["config", "out_dtype", "activation", "bias_dtype"], endings, 3)
-def test_endings_keep_a_nan_to_its_row_and_column(machine, kernel, config, out_dtype, activation, bias_dtype):
+@sampled(["config", "out_dtype", "activation", "bias_dtype"], epilogues, 3)
+def test_epilogues_keep_a_nan_to_its_row_and_column(machine, kernel, config, out_dtype, activation, bias_dtype):
     a, w = plain_operands(machine, kernel)
     for operand, row in ((a, 3), (w, 7)):
         if operand.format.scale == "e8m0":
@@ -133,6 +142,7 @@ def test_endings_keep_a_nan_to_its_row_and_column(machine, kernel, config, out_d
     assert torch.equal(y.isnan(), (torch.arange(M) == 3)[:, None] | (torch.arange(N) == 7))
 
 
+@pytest.mark.older_amd
 @each()
 def test_matches_the_peers_golden_product(machine, kernel):
     golden = {name: torch.from_numpy(array) for name, array in np.load(GOLDEN / "gemm.npz").items()}
@@ -220,3 +230,69 @@ def test_batch_invariant_rows_keep_their_bits_in_every_config_offered(machine, k
     for config in {config.k: config for config in sorted(offered.pop(), key=lambda config: -config.m)}.values():
         assert config.splits == 1
         assert torch.equal(checked_gemm(kernel.name, part, w, config=config, **options), whole[17:20])
+
+
+@each("flydsl.gfx950.a8w4", "flydsl.gfx1250.a8w8")
+def test_batch_invariant_bits_do_not_depend_on_where_the_rows_lie(machine, kernel):
+    a, w = plain_operands(machine, kernel, k=1024)
+    w, options = in_layout(w, kernel.pair.w_layout), {"out_dtype": torch.float32, "batch_invariant": True}
+    whole = checked_gemm(kernel.name, a, w, **options)
+    for arrangement in ("shifted", "stepped", "transposed"):
+        moved = ng.QTensor.from_parts(*(guarded_operand(part, arrangement) for part in (a.data, a.scale)), a.format)
+        assert torch.equal(checked_gemm(kernel.name, moved, w, out_arrangement=arrangement, **options), whole)
+    repeated = ng.QTensor.from_parts(a.data[:1].expand(3, -1), a.scale[:1].expand(3, -1), a.format)
+    assert torch.equal(checked_gemm(kernel.name, repeated, w, **options), whole[:1].expand(3, -1))
+
+
+@each("flydsl.gfx950.a8w4", "flydsl.gfx1250.a8w8")
+def test_a_problem_too_large_for_one_grid_is_taken_in_pieces(machine, kernel, monkeypatch, request):
+    monkeypatch.setattr(planning, "MOST_ROWS", 32)
+    monkeypatch.setattr(planning, "MOST_MATRICES", 2)
+    request.addfinalizer(forget_calls)
+    a = random_operand(kernel.pair.a, (3, M, K), machine.device)
+    w = in_layout(random_operand(kernel.pair.w, (3, 21, K), machine.device), kernel.pair.w_layout)
+    for layout in kernel.activation_layouts:
+        with journal() as ran:
+            bias = torch.randn(3, 21).to(machine.device)
+            checked_gemm(kernel.name, in_layout(a, layout), w, config=smallest(kernel), bias=bias)
+        assert len(ran[0].plan.launches) == 4 * (2 + (layout != kernel.pair.a_layout))
+
+
+def reading_plain_scales(kernel):
+    most_rows, least_k = (128, 256) if kernel.pair.target == "gfx950" else (64, 512)
+    return [(config,) for config in shipped(kernel.pair) if config.m <= most_rows and config.k >= least_k]
+
+
+@pytest.mark.older_amd
+@sampled(["config"], reading_plain_scales, 1, lambda kernel: kernel.pair.a.scale == "e8m0")
+def test_plain_scales_are_read_in_place(machine, kernel, config):
+    step = 128 if kernel.pair.target == "gfx950" else config.k
+    for m, k in ((3, step), (config.m + 17, 11 * step)):
+        a, w = plain_operands(machine, kernel, m, 40, k)
+        with journal() as ran:
+            checked_gemm(kernel.name, guarded_operand(a), in_poisoned_layout(w, kernel.pair.w_layout), config=config)
+        assert len(ran[0].plan.launches) == 1
+
+
+@each("flydsl.gfx950.a8w4_row", "flydsl.gfx1250.a8w4_row", "flydsl.gfx1250.a8w8")
+def test_a_scale_for_the_whole_tensor_serves_every_row(machine, kernel):
+    w_format = "fp8_tensor" if kernel.pair.w == "fp8_row" else kernel.pair.w
+    a, w = random_operand("fp8_tensor", (M, K), machine.device), random_operand(w_format, (N, K), machine.device)
+    w = guarded_operand(in_layout(w, kernel.pair.w_layout))
+    for config in shipped(kernel.pair)[: 1 + (w_format == "fp8_tensor")]:
+        checked_gemm(kernel.name, guarded_operand(a), w, config=config, out_dtype=torch.float32)
+
+
+@pytest.mark.older_amd
+@each("flydsl.gfx1250.a8w8", "flydsl.gfx1250.a4w4")
+def test_the_first_steppings_instruction_gives_the_same_products(machine, kernel, monkeypatch, request):
+    target_for = Settings.target_for
+
+    def first_stepping(settings, device):
+        return target_for(settings, device)._replace(first_stepping=True)
+
+    monkeypatch.setattr(Settings, "target_for", first_stepping)
+    request.addfinalizer(forget_calls)
+    with journal() as ran:
+        check_shape(machine, kernel, smallest(kernel), M + 1, N, K)
+    assert "v_wmma_scale_f32_16x16x128_f8f6f4" in ran[-1].plan.launches[0].assembly()

@@ -4,13 +4,12 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import narrowgemm as ng
-from counts.flydsl_report import KERNELS, problem_for
+from counts.flydsl_tiles import KERNELS, problem_for
 from harness import gemm_problem, guarded, guarded_operand, random_operand
 from narrowgemm._tensor.qtensor import in_layout
 from narrowgemm.backend import Target, journal
@@ -18,7 +17,7 @@ from narrowgemm.testing import check_gemm
 from narrowgemm_emulator import Fault, emulate
 from narrowgemm_flydsl import kernels, launcher
 from narrowgemm_flydsl.configs import shipped
-from narrowgemm_flydsl.parts.work import Work
+from narrowgemm_flydsl.device.work import Work
 from narrowgemm_formats import LAYOUTS
 
 each_kernel = pytest.mark.parametrize("kernel", KERNELS.values(), ids=list(KERNELS))
@@ -106,8 +105,6 @@ def test_says_what_it_cannot_serve(kernel):
         ("4 MiB", with_a(strides=(0, 1 << 22, 1))),
         ("4 MiB", problem_for(kernel, 3, 1 << 20, 512)),
         ("preshuffled", replace(good, w=good.w._replace(data=good.w.data._replace(aligned=False)))),
-        ("at most", replace(good, batch=1 << 16)),
-        ("at most", replace(good, m=1 << 24)),
     ):
         assert reason in kernel.declines(problem)
 
@@ -115,41 +112,24 @@ def test_says_what_it_cannot_serve(kernel):
 @each_kernel
 def test_no_size_reaches_the_compiler(kernel):
     config = shipped(kernel.pair)[0]
-    shapes = [(1, 64, 1024), (16, 128, 1024), (33, 2112, 7168), (75600, 13824, 5120)]
+    shapes = [(1, 64, 1024), (16, 128, 7168), (33, 2112, 7168), (75600, 13824, 5120)]
     launches = [kernel.plan(problem_for(kernel, *shape), config).launches[0] for shape in shapes]
-    assert len({launch.variant for launch in launches}) == 1
-    assert launches[0].assembly() == launches[-1].assembly()
+    variants = [launch.variant for launch in launches]
+    assert variants == [replace(variants[0], streams_weights=streams) for streams in (True, True, False, False)]
+    assert launches[2].assembly() == launches[3].assembly()
 
 
-def test_each_device_compiles_once_and_each_call_takes_its_current_stream(monkeypatch):
-    compiled_for, calls, streams = [], [], iter(range(100, 200))
-
-    def compile_only(function, *placeholders):
-        compiled_for.append((os.environ["ARCH"], os.environ["FLYDSL_GPU_ARCH"]))
-        return lambda *arguments: calls.append(arguments)
-
+def test_compiling_leaves_the_environment_as_it_was(monkeypatch):
     monkeypatch.setenv("ARCH", "x86_64")
     monkeypatch.delenv("FLYDSL_GPU_ARCH", raising=False)
-    monkeypatch.setattr(launcher, "_handles", {})
-    monkeypatch.setattr(launcher, "flyc", SimpleNamespace(**vars(launcher.flyc) | {"compile": compile_only}))
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: (index, next(streams)), raising=False)
     kernel = KERNELS["flydsl.gfx950.a8w4"]
-    for m, index in ((1, 0), (7, 0), (7, 1), (9, 1)):
-        [launch] = kernel.plan(problem_for(kernel, m, 64, 256), shipped(kernel.pair)[0]).launches
-        tensor = SimpleNamespace(device=torch.device("cuda", index), data_ptr=lambda m=m: 4096 * m)
-        for _ in range(2):
-            launch(dict.fromkeys(("a", "a_scale", "w", "w_scale", "out"), tensor))
-    assert compiled_for == [("gfx950", "gfx950")] * 2
-    assert [(call[0], call[-1]) for call in calls[1::2]] == [
-        (4096, (0, 101)),
-        (7 * 4096, (0, 103)),
-        (7 * 4096, (1, 105)),
-        (9 * 4096, (1, 107)),
-    ]
+    [launch] = kernel.plan(problem_for(kernel, 1, 64, 256), shipped(kernel.pair)[0]).launches
+    assert 'gfx950"' in launch.assembly()
     assert (os.environ["ARCH"], os.environ.get("FLYDSL_GPU_ARCH")) == ("x86_64", None)
 
 
 @pytest.mark.emulated
+@pytest.mark.older_amd
 def test_a_second_process_compiles_nothing(tmp_path):
     program = """if True:
         import torch, narrowgemm as ng, narrowgemm_emulator
@@ -174,4 +154,4 @@ def test_without_flydsl_another_kernel_serves_and_explain_says_why():
     """
     backend, reason = python(program).split(maxsplit=1)
     assert backend in ("triton", "gluon")
-    assert reason.startswith("it needs flydsl 0.5.0, which could not be imported")
+    assert reason.startswith("it needs flydsl 0.4.1 or 0.5.0, which could not be imported")

@@ -64,7 +64,7 @@ def check_first_and_last_tiles(name, m, n, k, out_dtype=torch.bfloat16, **option
     out = torch.from_numpy(np.zeros((m, n * out_dtype.itemsize), np.uint8)).view(out_dtype)  # no page is touched
     with ng.use(target=pair.target):
         config = ng.explain(a, w, out=out, **options).config
-    corners = [
+    tiles = [
         (slice(0, min(m, config.m)), slice(0, config.n)),
         (slice((m - 1) // config.m * config.m, m), slice((n - 1) // config.n * config.n, n)),
     ]
@@ -73,22 +73,22 @@ def check_first_and_last_tiles(name, m, n, k, out_dtype=torch.bfloat16, **option
         if "reduction" not in kernel:
             return [(x, split, 0) for x in (0, -1) for split in range(grid[1])]
         run = HELPER_THREADS * REDUCTION_COLUMNS
-        runs = [(range(m)[rows], {columns.start // run, (columns.stop - 1) // run}, [0]) for rows, columns in corners]
+        runs = [(range(m)[rows], {columns.start // run, (columns.stop - 1) // run}, [0]) for rows, columns in tiles]
         return sorted({workgroup for axes in runs for workgroup in itertools.product(*axes)})
 
     with emulate(pair.target, workgroups=workgroups), journal() as ran:
         ng.gemm(a, w, out=out, **options)
     assert [(choice.kernel.name, choice.config) for choice in ran] == [(name, config)]
-    for rows, columns in corners:
-        ending = options | {"bias": options["bias"][columns]} if options else {}
+    for rows, columns in tiles:
+        epilogue = options | {"bias": options["bias"][columns]} if options else {}
         operands = some_rows(a, rows), some_rows(w, columns)
-        expected = expect_gemm(*operands, accumulator="float32", out_dtype=out_dtype, **ending)
+        expected = expect_gemm(*operands, accumulator="float32", out_dtype=out_dtype, **epilogue)
         expected.check(out[rows, columns].float().numpy())
     return out
 
 
 @sampled(DEEPSEEK, 4)
-def test_the_shapes_of_the_table(name, m, n, k):
+def test_deepseek_layers(name, m, n, k):
     check_first_and_last_tiles(name, m, n, k)
 
 

@@ -9,7 +9,7 @@ from harness import cuda_target, on
 from narrowgemm._cli import gemm as command
 from narrowgemm._cli import info, main
 from narrowgemm._cli.gemm_operands import PRECISIONS
-from narrowgemm.backend import journal
+from narrowgemm.backend import Remediable, journal
 from narrowgemm_triton.gemm import record as gemm_record
 from narrowgemm_triton.quantize import records as quantize_records
 
@@ -170,7 +170,7 @@ def test_info_lists_kernels_for_each_target(capsys):
 
 
 def test_info_says_why_a_back_end_is_unavailable(capsys, monkeypatch):
-    reason = "it needs Triton 3.6.0 or newer, and 2.0 is installed"
+    reason = Remediable("it needs Triton 3.6.0 or newer, and 2.0 is installed")
     for module in (gemm_record, quantize_records):
         monkeypatch.setattr(module, "portable_rejects", lambda target: reason)
     monkeypatch.setattr(info, "_versions", lambda: {"narrowgemm-all": "1", "narrowgemm": "1"})

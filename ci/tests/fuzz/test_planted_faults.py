@@ -29,7 +29,7 @@ PLANTS = {
     ),
     "unsized descriptor": Plant(
         "flydsl.gfx950.a8w4",
-        "narrowgemm_flydsl/parts/memory.py",
+        "narrowgemm_flydsl/device/memory.py",
         "return (high == 0).select(least(low, _NOWHERE), _NOWHERE)",
         "return fx.Uint32(_NOWHERE)",
         "out-of-bounds",

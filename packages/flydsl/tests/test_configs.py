@@ -37,11 +37,19 @@ def test_every_shape_gets_shipped_configs_and_batch_invariance_never_splits(kern
 
 
 @each_kernel
-def test_decode_splits_k_to_fill_the_card_and_prefill_takes_large_tiles(kernel):
-    decode, prefill = dense_problem(kernel.pair, 3, 1024, 16384), dense_problem(kernel.pair, 32760, 5120, 5120)
-    config = kernel.configs(decode)[0]
+def test_only_a_weight_too_narrow_to_fill_the_gpu_is_split_along_k(kernel):
+    for m, n, k in ((1, 4096, 4096), (16, 28672, 4096), (256, 8192, 8192), (1024, 6144, 4096)):
+        assert kernel.configs(dense_problem(kernel.pair, m, n, k))[0].splits == 1
+    narrow = dense_problem(kernel.pair, 3, 512, 65536)
+    config = kernel.configs(narrow)[0]
     assert config.m <= 64
-    assert output_tiles(decode, config) * split_of(decode.k, config)[0] >= decode.target.compute_units // 2
-    config = kernel.configs(prefill)[0]
+    assert output_tiles(narrow, config) * split_of(narrow.k, config)[0] >= narrow.target.compute_units // 2
+
+
+@each_kernel
+def test_prefill_takes_large_tiles_that_fill_the_gpu(kernel):
+    config = kernel.configs(dense_problem(kernel.pair, 32760, 5120, 5120))[0]
     assert config.splits == 1
     assert config.m * config.n >= 128 * 256
+    problem = dense_problem(kernel.pair, 1024, 6144, 4096)
+    assert output_tiles(problem, kernel.configs(problem)[0]) == problem.target.compute_units

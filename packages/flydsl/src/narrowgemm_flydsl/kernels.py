@@ -7,13 +7,13 @@ import flydsl.expr as fx
 
 from narrowgemm_formats import Tiling
 
+from .device.reduction import Reduction, reduce
+from .device.scale_shuffle import Scales, shuffle
+from .device.tracing import Value, struct
+from .device.work import Addresses, Shape, Work
 from .gfx950 import gemm as gfx950
 from .gfx1250 import gemm as gfx1250
-from .parts.reduction import Reduction, reduce
-from .parts.scale_shuffle import Scales, shuffle
-from .parts.tracing import Value, struct
-from .parts.work import Addresses, Shape, Work
-from .variants import HELPER_THREADS, Ending, Variant
+from .variants import HELPER_THREADS, EpilogueTraits, Variant
 
 ARCHITECTURES = {"gfx950": gfx950, "gfx1250": gfx1250}
 
@@ -60,13 +60,13 @@ def gemm(variant: Variant) -> Any:
             grid=(grid.x, grid.y, grid.z), block=variant.threads, smem=architecture.lds_bytes(variant), stream=stream
         )
 
-    return flyc.compile[architecture.HINTS](narrowgemm_gemm)
+    return flyc.compile[architecture.hints(variant)](narrowgemm_gemm)
 
 
-def reduction(ending: Ending) -> Any:
+def reduction(epilogue: EpilogueTraits) -> Any:
     @flyc.kernel(name="narrowgemm_reduction")
     def kernel(partials: fx.Pointer, bias: fx.Pointer, out: fx.Pointer, shape: Reduction) -> None:
-        reduce(ending, _address(partials), _address(bias), _address(out), shape)
+        reduce(epilogue, _address(partials), _address(bias), _address(out), shape)
 
     @flyc.jit
     def narrowgemm_reduction(

@@ -2,17 +2,19 @@
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import flydsl.compiler as flyc
 import flydsl.expr as fx
-import torch
-from flydsl.compiler import jit_function
 
+from narrowgemm._dispatch import torch_internals
 from narrowgemm.backend import Tensors
+
+from . import flydsl_internals
 
 # FlyDSL loads a kernel on the device that is current at its first launch, so each device has its own handle.
 _handles: dict[tuple[Hashable, ...], Any] = {}
@@ -21,7 +23,7 @@ _compiling = threading.Lock()
 
 @contextmanager
 def _compiling_for(target: str) -> Iterator[None]:
-    """FlyDSL takes its target from the environment, or else from the machine's first card."""
+    """FlyDSL takes its target from the environment, or else from the machine's first GPU."""
     with _compiling:
         before = {name: os.environ.get(name) for name in ("FLYDSL_GPU_ARCH", "ARCH")}
         os.environ.update(dict.fromkeys(before, target))
@@ -35,48 +37,64 @@ def _compiling_for(target: str) -> Iterator[None]:
                     os.environ[name] = value
 
 
+class Pointer(NamedTuple):
+    """The address of the tensor of this name, and some bytes more."""
+
+    name: str
+    offset: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """`build(variant)` is a jit function of the addresses of `tensors`, then `arguments`, then a stream.
+    """`build(variant)` is a jit function of `pointers`, then `arguments`, then a stream. None is a null pointer.
 
-    A tensor named None is not used. FlyDSL keeps compiled kernels on disk, by their traced code, target and compiler.
+    FlyDSL keeps compiled kernels on disk, for later processes.
     """
 
     target: str
     build: Callable[[Any], Any]
     variant: Hashable
-    tensors: tuple[str | None, ...]
+    pointers: tuple[Pointer | None, ...]
     arguments: tuple[Any, ...]
-    _ready: dict[torch.device, Any] = field(default_factory=dict, init=False, repr=False)
+    _ready: dict[int, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __call__(self, tensors: Tensors) -> None:
-        device = tensors["out"].device
-        addresses = [tensors[name].data_ptr() if name else 0 for name in self.tensors]
-        stream = torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
-        handle = self._ready.get(device)
-        if handle is None:
-            handle = self._ready[device] = self._handle(device)
-        handle(*addresses, *self.arguments, stream)
+        device = tensors["out"].get_device()  # negative when emulated
+        if device not in self._ready:
+            self.load(device, tensors)
+        addresses = {pointer.name: tensors[pointer.name].data_ptr() for pointer in self.pointers if pointer}
+        self.at(device, torch_internals.current_stream(device) if device >= 0 else 0, addresses)()
 
-    def _placeholders(self) -> tuple[Any, ...]:
-        """With null pointers FlyDSL compiles and does not launch."""
-        return (*(flyc.from_c_void_p(fx.Uint8, None) for _ in self.tensors), *self.arguments, fx.Stream(None))
+    def at(self, device: int, stream: int, addresses: Mapping[str, int]) -> Callable[[], object]:
+        """The launch on other memory of the same alignment, once it has run on the device."""
+        pointers = [addresses[pointer.name] + pointer.offset if pointer else 0 for pointer in self.pointers]
+        launch = partial(self._ready[device], *pointers, *self.arguments, stream)
+        return launch if device < 0 else partial(self._checked, device, launch, flydsl_internals.hip_runtime())
 
-    def _handle(self, device: torch.device) -> Any:
+    def load(self, device: int, tensors: Tensors) -> None:
+        """Find or compile the kernel for a device, without running it."""
         key = self.target, self.variant, device
         if key not in _handles:
             with _compiling_for(self.target):
-                _handles.setdefault(key, flyc.compile(self.build(self.variant), *self._placeholders()))
-        return _handles[key]
+                _handles.setdefault(key, flyc.compile(self._function(), *self._placeholders()))
+        self._ready[device] = _handles[key]
 
     def assembly(self) -> str:
-        """FlyDSL's own pipeline, stopped short of the linker. That takes private parts of the pinned version."""
-        function = self.build(self.variant)
-        function._ensure_sig()
-        with _compiling_for(self.target), jit_function._create_mlir_context() as context:
-            bound = function._sig.bind(*self._placeholders())
-            module = function._trace(context, function._sig, bound, None, execute=False).module
-            compiler = jit_function.MlirCompiler
-            text, config = compiler.prepare(module, backend=flyc.get_backend(), compile_hints=function.compile_hints)
-            config.fragments[-1] = "gpu-module-to-binary{format=isa}"
-            return str(jit_function._extract_isa_text(str(compiler.compile(text, func_name="", config=config))))
+        with _compiling_for(self.target):
+            return flydsl_internals.assembly(self._function(), self._placeholders())
+
+    def _checked(self, device: int, launch: Callable[[], object], hip: Any) -> None:
+        """When HIP refuses to load or launch a kernel, FlyDSL only prints a line."""
+        launch()
+        if error := hip.hipGetLastError():
+            raise RuntimeError(
+                f"a FlyDSL kernel was not launched on device {device}, so its output is not written: "
+                f"HIP reports {hip.hipGetErrorName(error).decode()} ({error})"
+            )
+
+    def _function(self) -> Any:
+        return flydsl_internals.identified(self.build(self.variant), self.variant)
+
+    def _placeholders(self) -> tuple[Any, ...]:
+        """With null pointers FlyDSL compiles and does not launch."""
+        return (*(flyc.from_c_void_p(fx.Uint8, None) for _ in self.pointers), *self.arguments, fx.Stream(None))

@@ -1,29 +1,19 @@
 """The back end that this package registers. Importing it does not import FlyDSL."""
 
 from collections.abc import Sequence
-from functools import cache
 
 from narrowgemm.backend import Backend, GemmKernel, GemmProblem, Plan, View
-from narrowgemm_formats import FORMATS
+from narrowgemm_formats import FORMATS, Format
 
 from .configs import ranked
 from .geometry import STRIDE_LIMIT, partial_pitch
+from .toolchain import flydsl_rejects
 from .variants import CHUNK, MX_BLOCK, Config, Pair, is_mx
 
-_FLYDSL = "0.5.0"
-_GRID_LIMIT = 65535
-_ROW_LIMIT = 1 << 24  # the reduction has a workgroup for each row, and a grid is under 2^32 threads wide
 
-
-@cache
-def _flydsl_rejects() -> str | None:
-    try:
-        import flydsl
-    except ImportError as error:
-        return f"it needs flydsl {_FLYDSL}, which could not be imported ({error})"
-    return (
-        None if flydsl.__version__ == _FLYDSL else f"it needs flydsl {_FLYDSL}, and {flydsl.__version__} is installed"
-    )
+def _as_compiled(format: Format | None) -> Format | None:
+    """A scale for the whole tensor is a scale for each row, with a stride of 0."""
+    return FORMATS["fp8_row"] if format == "fp8_tensor" else format
 
 
 def _is_dense(view: View) -> bool:
@@ -49,12 +39,12 @@ class PreshuffledGemm(GemmKernel[Config]):
     def rejects(self, problem: GemmProblem) -> str | None:
         if problem.target.name != self.pair.target:
             return f"it runs on {self.pair.target}"
-        if (problem.a.format, problem.w.format) != (self.pair.a, self.pair.w):
+        if (_as_compiled(problem.a.format), _as_compiled(problem.w.format)) != (self.pair.a, self.pair.w):
             return f"it multiplies {self.pair.a} by {self.pair.w}"
         step = MX_BLOCK if is_mx(self.pair.w) else CHUNK
         if problem.k % step:
             return f"K is {problem.k}, and it needs a multiple of {step}"
-        return self._memory_rejects(problem) or _flydsl_rejects()
+        return self._memory_rejects(problem) or flydsl_rejects(problem.target)
 
     def _memory_rejects(self, problem: GemmProblem) -> str | None:
         a, w = problem.a, problem.w
@@ -73,8 +63,6 @@ class PreshuffledGemm(GemmKernel[Config]):
             return f"it needs rows and strides of under {STRIDE_LIMIT >> 20} MiB"
         if a.scale.strides[2] * a.scale.shape[2] >= 1 << 30:
             return "it needs each row of a's scales to lie within 1 GiB"
-        if problem.batch > _GRID_LIMIT or problem.m >= _ROW_LIMIT:
-            return f"it takes at most {_GRID_LIMIT} matrices, of under {_ROW_LIMIT} rows"
         return None
 
     def configs(self, problem: GemmProblem) -> Sequence[Config]:

@@ -16,6 +16,7 @@ RUN = 8  # neighbouring outputs that a lane stores at once
 HELPER_THREADS = 128  # in a workgroup of the launches before and after a GEMM
 REDUCTION_COLUMNS = 4  # outputs for each thread of a reduction
 WAVE_SIZE = {"gfx950": 64, "gfx1250": 32}
+LDS_BYTES = {"gfx950": 160 << 10, "gfx1250": 320 << 10}
 
 
 def is_mx(format: Format) -> bool:
@@ -41,10 +42,10 @@ class Pair:
 
 @dataclass(frozen=True)
 class Config:
-    """A workgroup of `waves_m` x `waves_n` waves makes `m` x `n` outputs, `k` elements of K at a time.
+    """`waves_m` x `waves_n` waves make `m` x `n` outputs, `k` elements of K at a time.
 
-    `buffers` tiles of K are held or in flight. K is shared among at most `splits` workgroups. `row_scales` is the
-    path of A's float scales, if it has any.
+    `buffers` K tiles are held or in flight. K is shared among at most `splits` workgroups, and within each among
+    `waves_k` partitions of those waves (gfx950 only). `row_scales` is the path of A's float scales, if it has any.
     """
 
     m: int
@@ -55,14 +56,20 @@ class Config:
     buffers: int
     splits: int = 1
     row_scales: Literal["registers", "tdm"] = "registers"
+    waves_k: int = 1
 
     def __str__(self) -> str:
-        tile, waves = f"{self.m}x{self.n}x{self.k}", f"{self.waves_m}x{self.waves_n}"
-        return f"{tile} waves={waves} buffers={self.buffers} splits={self.splits}{' tdm' * (self.row_scales == 'tdm')}"
+        waves = f"{self.waves_m}x{self.waves_n}" + f"x{self.waves_k}" * (self.waves_k > 1)
+        rest = f"buffers={self.buffers} splits={self.splits}{' tdm' * (self.row_scales == 'tdm')}"
+        return f"{self.m}x{self.n}x{self.k} waves={waves} {rest}"
+
+    @property
+    def partition_waves(self) -> int:
+        return self.waves_m * self.waves_n
 
     @property
     def waves(self) -> int:
-        return self.waves_m * self.waves_n
+        return self.partition_waves * self.waves_k
 
     @property
     def wave_m(self) -> int:
@@ -74,8 +81,8 @@ class Config:
 
 
 @dataclass(frozen=True)
-class Ending:
-    """What becomes of the sums: a bias of this type, an activation, and one rounding."""
+class EpilogueTraits:
+    """What becomes of the accumulators: a bias of this type, an activation, and one rounding."""
 
     out: torch.dtype = torch.float32
     bias: torch.dtype | None = None
@@ -84,11 +91,14 @@ class Ending:
 
 @dataclass(frozen=True)
 class Variant(Pair):
-    """One GEMM kernel. `ragged` says that K is not a whole number of tiles, where that takes other code."""
+    """One GEMM kernel."""
 
     config: Config
-    ending: Ending
-    ragged: bool = False
+    epilogue: EpilogueTraits
+    ragged: bool = False  # K is not a whole number of tiles, where that takes other code
+    plain_scales: bool = False  # A's MX scales are not shuffled
+    streams_weights: bool = False  # no weight is read twice, so their loads are non-temporal
+    first_stepping: bool = False  # of gfx1250
 
     @property
     def wave_size(self) -> int:

@@ -15,6 +15,7 @@ import flydsl
 from flydsl._mlir import ir
 from flydsl._mlir.execution_engine import ExecutionEngine
 from flydsl.compiler import jit_argument, jit_function
+from flydsl.utils import env
 
 from .._assembly import Kernel, read_kernel
 from .._errors import Unsupported
@@ -25,7 +26,7 @@ from .._session import Session, session_for
 from .isolation import compile_apart
 from .patching import environment, replaced
 
-_VERSION = "0.5.0"
+_VERSIONS = ("0.4.1", "0.5.0")
 
 
 class _Queued(NamedTuple):
@@ -175,8 +176,16 @@ def _originals() -> dict[str, Any]:
 
 
 def _fragments(backend: Any, **options: Any) -> list[str]:
-    """The pipeline is in the cache key, so these builds never mix with a card's."""
+    """From 0.5.0 on the pipeline is in the cache key, so these builds never mix with a GPU's."""
     return [*_originals()["fragments"](backend, **options)[:-1], f"gpu-module-to-binary{{format=isa{_toolkit()}}}"]
+
+
+def _separate_cache() -> dict[str, str]:
+    """0.4.1 would serve our assembly to a GPU, and a GPU's code to us, from one folder."""
+    folder = env.runtime.cache_dir
+    if not flydsl.__version__.startswith("0.4.") or not folder or Path(folder).name == "emulated":
+        return {}
+    return {"FLYDSL_RUNTIME_CACHE_DIR": str(Path(folder, "emulated"))}
 
 
 def _named_spec(signature: Any, arguments: Any) -> _NamedSpec:
@@ -199,21 +208,25 @@ def _is_placeholder(value: Any, *, allow_null_pointers: bool = False) -> bool:
 
 
 def _refuse(*args: Any, **kwargs: Any) -> None:
-    raise Unsupported(f"flydsl is {flydsl.__version__}; the emulator's hooks need {_VERSION}")
+    raise Unsupported(f"flydsl is {flydsl.__version__}; the emulator's hooks need {' or '.join(_VERSIONS)}")
 
 
 @contextmanager
 def intercept(session: Session) -> Iterator[None]:
-    if flydsl.__version__ != _VERSION:
+    if flydsl.__version__.partition("+")[0] not in _VERSIONS:
         with replaced(jit_function.JitFunction, __call__=_refuse):
             yield
         return
     originals, target = _originals(), session.target.name
 
-    def compile_module(text: str, *, func_name: str, config: Any) -> Any:
+    def compile_module(source: Any, *, func_name: str, **options: Any) -> Any:
+        """0.5.0 passes a module's text, and 0.4.1 the module."""
+        text = source if isinstance(source, str) else source.operation.get_asm(enable_debug_info=True)
+
         def build() -> str:
             with jit_function._create_mlir_context():  # the parent's has threads that the fork left behind
-                return str(originals["compile"](text, func_name=func_name, config=config))
+                given = text if text is source else ir.Module.parse(text)
+                return str(originals["compile"](given, func_name=func_name, **options))
 
         try:
             return ir.Module.parse(compile_apart(func_name, build, session.limits.compile_seconds))
@@ -228,6 +241,7 @@ def intercept(session: Session) -> Iterator[None]:
 
     with (
         environment(FLYDSL_GPU_ARCH=target, ARCH=target, FLYDSL_DEBUG_ENABLE_DEBUG_INFO="1", COMPILE_ONLY="0"),
+        environment(**_separate_cache()),
         replaced(originals["backend"], pipeline_fragments=_fragments),
         replaced(jit_function.MlirCompiler, compile=staticmethod(compile_module)),
         replaced(jit_argument.PointerJitArg, __init__=bind_pointer),

@@ -1,1 +1,1 @@
-"""The gfx1250 main loop: wave-specialized TDM transfers into a ring in LDS, and WMMA."""
+"""The gfx1250 main loop: wave-specialized TDM transfers into a pipeline in LDS, and WMMA."""

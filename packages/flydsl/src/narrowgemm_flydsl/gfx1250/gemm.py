@@ -2,45 +2,51 @@
 
 A wave's outputs are four quadrants, taken in the order top left, top right, bottom left, bottom right. Each quadrant
 frees or has yet to need one half of one operand, and reads that half from LDS while it multiplies. So every register
-is reloaded in place, and one barrier for each tile of K says both that a slot is free and that the next is full.
+is reloaded in place, and one barrier for each tile of K says both that a stage is free and that the next is full.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flydsl.expr as fx
 from flydsl.expr import rocdl
 from torch.utils._pytree import tree_map
 
-from ..parts.epilogue import Epilogue, as_mx_scale, column_table_bytes
-from ..parts.memory import lds_load, lds_store
-from ..parts.tracing import Value, keep_order, least, loop, share
-from ..parts.work import Work
+from ..device.epilogue import Epilogue, as_mx_scale, column_table_bytes
+from ..device.memory import lds_load, lds_store
+from ..device.tracing import Value, keep_order, least, loop, share
+from ..device.work import Work
 from ..variants import CHUNK, FRAGMENT, RUN, SLICE, Variant, is_mx
 from . import tdm, wmma
-from .ring import Ring, slot_bytes
-from .wmma import Reader, Strip
+from .pipeline import Pipeline, stage_bytes
+from .wmma import Bundle, Reader
 
-# In expert mode the compiler places the waits for register hazards, in place of the hardware's broader ones.
-HINTS = {"llvm_options": {"amdgpu-expert-scheduling-mode": True}}
 _OPERAND_REGISTERS = 256
 _WORKGROUP_BARRIER = -1
 _CACHE_LINE = 128
 
-_Half = dict[tuple[int, int], Strip]  # by slice within a step, and by strip
+_Half = dict[tuple[int, int], Bundle]  # by slice within a step, and by bundle
+
+
+def hints(variant: Variant) -> dict[str, Any]:
+    """In expert mode the compiler places the waits for register hazards, in place of the hardware's broader ones.
+
+    It assumes the later stepping's timing of WMMAs.
+    """
+    return {"llvm_options": {"amdgpu-expert-scheduling-mode": not variant.first_stepping}}
 
 
 def _staged_pitch(variant: Variant) -> int:
     """The bytes of LDS for a row of a wave's outputs; 0 if it is short enough to be stored from registers."""
-    width = variant.config.wave_n * variant.ending.out.itemsize
+    width = variant.config.wave_n * variant.epilogue.out.itemsize
     return width + CHUNK if width >= _CACHE_LINE else 0
 
 
 def _tables_address(variant: Variant) -> int:
     config = variant.config
-    return max(config.buffers * slot_bytes(variant), config.waves * config.wave_m * _staged_pitch(variant))
+    return max(config.buffers * stage_bytes(variant), config.waves * config.wave_m * _staged_pitch(variant))
 
 
 def lds_bytes(variant: Variant) -> int:
@@ -49,27 +55,27 @@ def lds_bytes(variant: Variant) -> int:
 
 
 class _Place(NamedTuple):
-    """A slot and the lane's addresses in it. They change once for each tile, as reads must wait for that addition."""
+    """A stage and the lane's addresses in it. They change once for each tile, as reads must wait for that addition."""
 
-    slot: Value
+    stage: Value
     a: list[Value]
     w: list[Value]
 
 
 class _State(NamedTuple):
-    sums: list[list[list[Value]]]  # by fragment of A and strip of W
+    acc: list[list[list[Value]]]  # by fragment of A and bundle of W
     place: _Place
     top: _Half
     left: _Half
 
 
 class _MainLoop:
-    def __init__(self, work: Work, ring: Ring, exponents: Sequence[Value]) -> None:
-        self.variant, self.config, self.ring = work.variant, work.variant.config, ring
+    def __init__(self, work: Work, pipeline: Pipeline, exponents: Sequence[Value]) -> None:
+        self.variant, self.config, self.pipeline = work.variant, work.variant.config, pipeline
         self.a = Reader(work, "a", work.wave_row, self.config.wave_m, exponents)
         self.w = Reader(work, "w", work.wave_column, self.config.wave_n)
         # A step is as many slices as the registers hold, so that small tiles wait for LDS less often.
-        registers = sum(reader.strips * reader.strip_registers for reader in (self.a, self.w))
+        registers = sum(reader.bundles * reader.bundle_registers for reader in (self.a, self.w))
         self.slices = self.config.k // SLICE
         self.step = min(self.slices, 1 << max((_OPERAND_REGISTERS // registers).bit_length() - 1, 0))
 
@@ -77,22 +83,20 @@ class _MainLoop:
         """The reads of one half of an operand for the step at slice `first`, and what they will fill."""
         half: _Half = {}
 
-        def read(k_slice: int, strip: int) -> None:
-            half[k_slice, strip] = reader.read(at, first + k_slice, strip)
+        def read(k_slice: int, bundle: int) -> None:
+            half[k_slice, bundle] = reader.read(at, first + k_slice, bundle)
 
-        return half, [partial(read, *key) for key in product(range(self.step), share(range(reader.strips), side, 2))]
+        return half, [partial(read, *key) for key in product(range(self.step), share(range(reader.bundles), side, 2))]
 
-    def quadrant(
-        self, sums: list[list[list[Value]]], a: _Half, w: _Half, between: Sequence[Callable[[], None]]
-    ) -> None:
+    def quadrant(self, acc: list[list[list[Value]]], a: _Half, w: _Half, between: Sequence[Callable[[], None]]) -> None:
         """`between` is done after the first and the second quarter of the products.
 
         By then the registers that it overwrites are idle, and half of the products remain to cover its latency.
         """
         products = [
-            (strip * len(fragments) + index, j, self.w.fragments(j, w[k_slice, j]), fragment)
-            for (k_slice, strip), registers in a.items()
-            for fragments in [self.a.fragments(strip, registers)]
+            (bundle * len(fragments) + index, j, self.w.fragments(j, w[k_slice, j]), fragment)
+            for (k_slice, bundle), registers in a.items()
+            for fragments in [self.a.fragments(bundle, registers)]
             for index, fragment in enumerate(fragments)
             for w_slice, j in w
             if w_slice == k_slice
@@ -100,7 +104,7 @@ class _MainLoop:
         for part, (start, stop) in enumerate(((0, 1), (1, 2), (2, 4))):
             keep_order()
             for i, j, columns, rows in products[len(products) * start // 4 : len(products) * stop // 4]:
-                sums[i][j] = wmma.multiply(self.variant, columns, rows, sums[i][j])
+                acc[i][j] = wmma.multiply(self.variant, columns, rows, acc[i][j])
                 keep_order()
             for action in share(between, part, 2):
                 action()
@@ -110,40 +114,40 @@ class _MainLoop:
         (top, top_reads), (left, left_reads) = self.reads(self.a, 0, a, 0), self.reads(self.w, 0, w, 0)
         for read in top_reads + left_reads:
             read()
-        zeros = [[wmma.zeros(self.variant)] * self.w.strips] * (self.config.wave_m // FRAGMENT)
+        zeros = [[wmma.zeros(self.variant)] * self.w.bundles] * (self.config.wave_m // FRAGMENT)
         return _State(zeros, _Place(fx.Uint32(0), a, w), top, left)
 
     def multiply_tile(self, turn: Value, state: _State) -> _State:
-        sums, place, top, left = state
+        acc, place, top, left = state
         for first in range(0, self.slices, self.step):
             right, reads = self.reads(self.w, 1, place.w, first)
             rocdl.s_wait_dscnt(0)  # one wait, where the compiler would put one before each new fragment
-            self.quadrant(sums, top, left, reads)
+            self.quadrant(acc, top, left, reads)
             bottom, reads = self.reads(self.a, 1, place.a, first)
             rocdl.s_wait_dscnt(0)
-            self.quadrant(sums, top, right, reads)
+            self.quadrant(acc, top, right, reads)
             rocdl.s_wait_dscnt(0)
             following = (first + self.step) % self.slices
             refill = []
             if following == 0:
-                refill, place = [partial(self.refill, turn, place.slot)], self.leave(place)
+                refill, place = [partial(self.refill, turn, place.stage)], self.leave(place)
             top, reads = self.reads(self.a, 0, place.a, following)
-            self.quadrant(sums, bottom, left, [*refill, *reads])
+            self.quadrant(acc, bottom, left, [*refill, *reads])
             left, reads = self.reads(self.w, 0, place.w, following)
-            self.quadrant(sums, bottom, right, reads)
-        return _State(sums, place, top, left)
+            self.quadrant(acc, bottom, right, reads)
+        return _State(acc, place, top, left)
 
     def leave(self, place: _Place) -> _Place:
-        """Once the wave's reads of its slot have finished, say so, and that its part of the next has arrived."""
+        """Once the wave's reads of its stage have finished, say so, and that its part of the next has arrived."""
         tdm.wait(self.config.buffers - 2)
         rocdl.s_barrier_signal(_WORKGROUP_BARRIER)
-        distance = self.ring.to_next(place.slot)
+        distance = self.pipeline.to_next(place.stage)
         moved: _Place = tree_map(lambda address: address + distance, place)
         return moved
 
-    def refill(self, turn: Value, slot: Value) -> None:
+    def refill(self, turn: Value, stage: Value) -> None:
         rocdl.s_barrier_wait(_WORKGROUP_BARRIER)
-        self.ring.request(turn + self.config.buffers, slot)
+        self.pipeline.request(turn + self.config.buffers, stage)
 
 
 def _request_row_scales(work: Work, address: int) -> None:
@@ -154,12 +158,12 @@ def _request_row_scales(work: Work, address: int) -> None:
 
 def _store_through_lds(work: Work, epilogue: Epilogue, runs: list[list[Value]], row_scales: Sequence[Value]) -> None:
     """A store from registers would cover 32 bytes of a row at a time; the data mover writes whole cache lines."""
-    config, size, pitch = work.variant.config, work.variant.ending.out.itemsize, _staged_pitch(work.variant)
+    config, size, pitch = work.variant.config, work.variant.epilogue.out.itemsize, _staged_pitch(work.variant)
     lane_column, staged = work.lane_group * RUN, work.wave * (config.wave_m * pitch)
     terms = [epilogue.column_terms(work.wave_column + lane_column + j * FRAGMENT) for j in range(len(runs[0]))]
     out = work.out.below(work.wave_row).beyond(work.wave_column * size)
     lane = staged + work.lane_row * pitch + lane_column * size
-    fx.barrier()  # the outputs take the ring's place
+    fx.barrier()  # the outputs take the pipeline's place
     for i, row in enumerate(runs):
         row_terms = epilogue.row_terms(row_scales[i]) if row_scales else []
         for j, run in enumerate(row):
@@ -174,22 +178,22 @@ def _store_through_lds(work: Work, epilogue: Epilogue, runs: list[list[Value]], 
 
 def gemm(work: Work) -> None:
     variant, config = work.variant, work.variant.config
-    epilogue, ring = Epilogue(work, _tables_address(variant)), Ring(work)
+    epilogue, pipeline = Epilogue(work, _tables_address(variant)), Pipeline(work)
     row_scale_address = _tables_address(variant) + column_table_bytes(variant)
     row_scales = []
     if config.row_scales == "tdm":
         _request_row_scales(work, row_scale_address)
     else:
-        row_scales = work.row_scales()
-    ring.fill()
+        row_scales = work.row_scales(work.rows())
+    pipeline.fill()
     keep_order()
     epilogue.write_tables()
     tdm.wait(config.buffers - 1)
     fx.barrier()
 
     exponents = [as_mx_scale(scale) * 0x01010101 for scale in row_scales if is_mx(variant.w)]
-    main = _MainLoop(work, ring, exponents)
-    runs = list(map(wmma.runs, loop(work.tiles, 1, main.start(), main.multiply_tile).sums))
+    main = _MainLoop(work, pipeline, exponents)
+    runs = list(map(wmma.runs, loop(work.tiles, 1, main.start(), main.multiply_tile).acc))
     tdm.wait(0)
     if config.row_scales == "tdm":
         row_scales = [lds_load(row_scale_address + 4 * row, 0, fx.Float32) for row in work.rows()]

@@ -1,15 +1,17 @@
 """Transfers between a matrix and LDS by the tensor data mover, which one scalar instruction starts."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import flydsl.expr as fx
 from flydsl.expr import rocdl
 
-from ..parts.memory import Matrix
-from ..parts.tracing import Value, least, uniform
+from ..device.memory import Matrix
+from ..device.tracing import Value, branch, least, uniform
 
 _TENSOR_KIND = 2 << 30
+_NON_TEMPORAL = 1  # TH_LOAD_NT
 
 
 class Transfer(NamedTuple):
@@ -52,8 +54,13 @@ class Transfer(NamedTuple):
         groups = (place, box, [0] * 4, [0] * 4, [0] * 8)
         return [fx.Vector.from_elements([fx.Uint32(word) for word in group]) for group in groups]
 
-    def load(self) -> None:
-        rocdl.tensor_load_to_lds(*self._descriptor())
+    def load(self, non_temporal: Value = None) -> None:
+        """The cache policy is part of the instruction, so a choice at run time takes a branch."""
+        load = partial(rocdl.tensor_load_to_lds, *self._descriptor())
+        if non_temporal is None:
+            load()
+        else:
+            branch(non_temporal, partial(load, _NON_TEMPORAL), load)
 
     def store(self) -> None:
         rocdl.tensor_store_from_lds(*self._descriptor())

@@ -279,8 +279,10 @@ def _quantize_into(out: QTensor, call: QuantizeCall) -> QTensor:
     check_device("out", out.data, "x", call.x.device)
     if out.format.name != call.format.name or tuple(out.shape) != call.shape:
         raise ValueError(f"out is {out!r}; use {call.format} of shape {list(call.shape)}")
-    if len(out.parts) > 2 or out.hadamard or call.hadamard or call.multiplier is not None or call.residual is not None:
-        raise ValueError("out holds data and scales alone; leave it out with a residual, a transform or this format")
+    if out.hadamard != call.hadamard:
+        raise ValueError(f"hadamard is {call.hadamard}, but out.hadamard is {out.hadamard}; make them the same")
+    if len(out.parts) > 2 or call.multiplier is not None or call.residual is not None:
+        raise ValueError("out holds data and scales alone; leave it out with a residual, a multiplier or this format")
     QTensor.from_parts(out.data, out.scale, out.format, layout=out.layout, shape=out._shape)
     if out.scale.ndim != len(call.format.scale_shape(call.shape)) or (call.scale is not None and out.layout != "plain"):
         raise ValueError("out must have the scales that quantize makes, and be plain if they are static")

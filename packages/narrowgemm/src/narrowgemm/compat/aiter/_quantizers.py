@@ -34,12 +34,7 @@ def _float_scaled(name: str, dtype: torch.dtype, block: tuple[int | None, int | 
 
 
 def _encode(x: Tensor, format: Format, out: QTensor | None = None, **options: Any) -> QTensor:
-    q = quantize(x, format, layout=out.layout if out else "plain", **options)
-    if out is not None:
-        out.data.copy_(q.data)
-        if "scale" not in options:
-            out.scale.copy_(q.scale)
-        q = out
+    q = quantize(x, format, out=out, **options)
     if format.element == "int8":
         size = format.block[1]
         scale = q.scale if size is None else q.scale.repeat_interleave(size, -1)[..., : x.shape[-1]]
@@ -60,7 +55,7 @@ def _fill(out: Tensor, x: Tensor, scale: Tensor, block: tuple[int | None, int | 
     check_tensor("scale", scale, (torch.float32,))
     scale = _given("scale", scale, format.scale_shape(tensor("input", x).shape), x)
     q = wrapped("out", _given("out", out, tuple(x.shape), x), scale, format)
-    _encode(x, format, q, **({"scale": scale} if static else {}))
+    _encode(x, format, q, **({"scale": q.scale} if static else {}))
 
 
 def _dynamic_for_all_rows(scale: object, num_rows: object, num_rows_factor: object) -> None:
@@ -88,9 +83,11 @@ def per_tensor_quant_hip(
 ) -> Pair:
     """Data and a scale of shape `[1]`, which is static if it is given."""
     _dynamic_for_all_rows(None, num_rows, num_rows_factor)
-    static = None if scale is None else _given("scale", scale, (1,), x)
-    q = _encode(x, _float_scaled("quant_dtype", quant_dtype, (None, None)), scale=static)
-    return q.data, q.scale
+    family("quant_dtype", quant_dtype)
+    data = tensor("x", x).new_empty(x.shape, dtype=quant_dtype)
+    found = x.new_empty(1, dtype=torch.float32) if scale is None else scale
+    _fill(data, x, found, (None, None), static=scale is not None)
+    return data, found.view(1)
 
 
 def pertoken_quant(
@@ -163,7 +160,8 @@ def _mx(x: Tensor, format: Format, shuffle: bool, **options: Any) -> Pair:
     rows, k = matrix("x", x).shape
     data = _new_data(x, format, torch.uint8)
     scale = x.new_empty(shuffled_scale_shape(rows, ceil_div(k, 32)), dtype=torch.uint8)
-    _encode(x, format, QTensor.from_parts(data, scale, format, layout="aiter_gfx950_scales"), **options)
+    out = QTensor.from_parts(data, scale, format, layout="aiter_gfx950_scales", hadamard=options.get("hadamard"))
+    _encode(x, format, out, **options)
     return marked(data.view(dtype), PLAIN), marked(scale.view(fp8_e8m0), SCALE_TILES["gfx950"])
 
 
@@ -216,13 +214,13 @@ def per_1x32_mx_quant_hip(
     _dynamic_for_all_rows(scale, num_rows, num_rows_factor)
     only("quant_dtype", quant_dtype, fp4x2, fp8)
     only("scale_type", scale_type, None, fp8_e8m0, *[torch.float32] * (quant_dtype == fp8))
-    options: dict[str, Any] = {"hadamard": 32} if hadamard_rotate else {}
+    hadamard = 32 if hadamard_rotate else None
     if quant_dtype == fp8 and scale_type != fp8_e8m0:
         only("shuffle", shuffle, False)
-        q = _encode(matrix("x", x), _FLOAT_SCALED[fp8, (1, 32)], **options)
+        q = _encode(matrix("x", x), _FLOAT_SCALED[fp8, (1, 32)], hadamard=hadamard)
         return q.data, q.scale
     format = FORMATS["mxfp8" if quant_dtype == fp8 else "mxfp4"]
-    return _mx(matrix("x", x), format, shuffle, rounding="rceil", **options)
+    return _mx(matrix("x", x), format, shuffle, rounding="rceil", hadamard=hadamard)
 
 
 def per_1x32_f4_quant_hip(

@@ -1,17 +1,18 @@
 """A launch's arguments, and the share of the problem that they give one workgroup and one lane."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import flydsl.expr as fx
 
 from narrowgemm_formats import ceil_div
 
-from ..variants import FRAGMENT, RUN, SCALE_ROWS, Variant, is_mx
+from ..variants import FRAGMENT, MX_BLOCK, RUN, SCALE_ROWS, Variant, is_mx
 from .memory import Matrix
-from .tracing import Value, least, struct, uniform
+from .tracing import Value, excess, least, struct, uniform
 
-_CHIPLETS = 8  # workgroups are dealt to them in turn
-_BAND = 4  # rows of tiles that are walked together, so that a chiplet's 32 units share 4 tiles of A and 8 of W
+_XCDS = 8  # workgroups are dealt to them in turn
+_SWIZZLE_GROUP = 4  # rows of tiles that are walked together, so that an XCD's 32 CUs share 4 tiles of A and 8 of W
 
 
 @struct
@@ -49,25 +50,29 @@ class Addresses(NamedTuple):
 
 
 def _tile(index: Value, down: Value, across: Value) -> tuple[Value, Value]:
-    """Gives each chiplet one run of the tiles, so that the operands which they share stay in its cache."""
-    run, (turn, chiplet) = down * across // _CHIPLETS, divmod(index, _CHIPLETS)
-    index = (turn < run).select(chiplet * run + turn, index)
-    band, within = divmod(index, across * _BAND)
-    rows = least(down - band * _BAND, _BAND)
+    """Gives each XCD one run of the tiles, so that the operands which they share stay in its cache."""
+    run, (turn, xcd) = down * across // _XCDS, divmod(index, _XCDS)
+    index = (turn < run).select(xcd * run + turn, index)
+    group, within = divmod(index, across * _SWIZZLE_GROUP)
+    rows = least(down - group * _SWIZZLE_GROUP, _SWIZZLE_GROUP)
     column = uniform(within // rows)
-    return band * _BAND + within - column * rows, column
+    return group * _SWIZZLE_GROUP + within - column * rows, column
 
 
 class Work:
     """Each matrix starts at the workgroup's first row and column, and ends where its tensor does.
 
-    The grid is (output tiles, splits, batch). This split's tiles of K are `tiles` in number, from `first_tile`.
+    The grid is (output tiles, splits, batch). The wave's partition has `tiles` K tiles, from `first_tile`, and none of
+    the workgroup's has more than `most_tiles`. `wave` counts within the partition, and `thread` within the workgroup.
     """
 
     def __init__(self, variant: Variant, addresses: Addresses, shape: Shape) -> None:
         self.variant, config = variant, variant.config
         self.thread = fx.Uint32(fx.thread_idx.x)
         self.wave = uniform(self.thread // variant.wave_size)
+        self.partition = fx.Uint32(0)
+        if config.waves_k > 1:
+            self.partition, self.wave = divmod(self.wave, config.partition_waves)
         self.lane = self.thread % variant.wave_size
         self.lane_group, self.lane_row = divmod(self.lane, FRAGMENT)
         self.wave_row = self.wave // config.waves_n * config.wave_m if config.waves_m > 1 else fx.Uint32(0)
@@ -78,7 +83,11 @@ class Work:
         down, across = _tile(index, ceil_div(m, config.m), ceil_div(n, config.n))
         row, column = down * config.m, across * config.n
         self.first_tile = split * shape.split_tiles
-        self.tiles = least(ceil_div(self.k, config.k) - self.first_tile, shape.split_tiles)
+        self.tiles = self.most_tiles = least(ceil_div(self.k, config.k) - self.first_tile, shape.split_tiles)
+        if config.waves_k > 1:
+            self.most_tiles = ceil_div(self.tiles, config.waves_k)
+            self.first_tile += self.partition * self.most_tiles
+            self.tiles = least(excess(self.tiles, self.partition * self.most_tiles), self.most_tiles)
 
         def matrix(name: str, rows: Value, first: Value, width: Value = None) -> Matrix:
             strides = getattr(shape, name)
@@ -92,17 +101,26 @@ class Work:
 
         self.a = matrix("a", m, row, self.k // variant.a.per_byte)
         self.w = matrix("w", ceil_div(n, FRAGMENT), column // FRAGMENT)
-        self.a_scale = scales("a_scale", is_mx(variant.a), m, row)
+        if variant.plain_scales:
+            self.a_scale = matrix("a_scale", m, row, self.k // MX_BLOCK)
+        else:
+            self.a_scale = scales("a_scale", is_mx(variant.a), m, row)
         self.w_scale = scales("w_scale", is_mx(variant.w), n, column)
-        bias, size = variant.ending.bias, variant.ending.out.itemsize
+        bias, size = variant.epilogue.bias, variant.epilogue.out.itemsize
         self.bias = None if bias is None else matrix("bias", n, column, bias.itemsize)
         addresses = addresses._replace(out=addresses.out + fx.Uint64(split) * shape.split_stride)
         self.out = matrix("out", m, row, ceil_div(n, RUN) * (RUN * size)).beyond(column * size)
+        if config.m % (FRAGMENT * config.waves_k):  # some of `stored_rows` are past the tile
+            self.out = replace(self.out, rows=least(self.out.rows, config.m))
 
-    def row_scales(self) -> list[Value]:
+    def row_scales(self, rows: list[Value]) -> list[Value]:
         """Loads A's float scale for each of `rows`, if it has such scales."""
-        return [] if is_mx(self.variant.a) else [self.a_scale.entry(row, fx.Float32) for row in self.rows()]
+        return [] if is_mx(self.variant.a) else [self.a_scale.entry(row, fx.Float32) for row in rows]
 
     def rows(self) -> list[Value]:
         """The lane's row of the tile in each of its wave's fragments."""
         return [self.wave_row + self.lane_row + first for first in range(0, self.variant.config.wave_m, FRAGMENT)]
+
+    def stored_rows(self) -> list[Value]:
+        """Those that it stores: the partitions take the fragments in turn."""
+        return [row + self.partition * FRAGMENT for row in self.rows()[:: self.variant.config.waves_k]]

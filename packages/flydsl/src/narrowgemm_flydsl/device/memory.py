@@ -5,10 +5,9 @@ from typing import Any
 
 import flydsl.expr as fx
 import torch
-from flydsl._mlir import ir
-from flydsl._mlir.dialects import llvm
 from flydsl.expr import rocdl
 
+from ..flydsl_internals import ir, llvm
 from ..variants import CHUNK
 from .tracing import Value, excess, least
 
@@ -35,16 +34,16 @@ class Buffer:
     descriptor: Value
     start: Value
 
-    def load(self, offset: Value, dtype: Any = fx.Int32, count: int | None = None) -> Value:
-        value = rocdl.raw_ptr_buffer_load(_typed(dtype, count), self.descriptor, offset, self.start)
+    def load(self, offset: Value, dtype: Any = fx.Int32, count: int | None = None, policy: int | None = None) -> Value:
+        value = rocdl.raw_ptr_buffer_load(_typed(dtype, count), self.descriptor, offset, self.start, policy)
         return _wrapped(value, dtype, count)
 
     def store(self, offset: Value, value: Value) -> None:
         rocdl.raw_ptr_buffer_store(value.ir_value(), self.descriptor, offset.ir_value(), self.start.ir_value())
 
-    def copy_to_lds(self, offset: Value, address: Value) -> None:
-        """gfx950: lane i's 16 bytes land at `address + 16 * i`, some time before the next `asyncmark` is waited for."""
-        operands = (fx.Int32(CHUNK), offset, self.start, fx.Int32(0))
+    def copy_to_lds(self, offset: Value, address: Value, size: int) -> None:
+        """gfx950: lane i's bytes land at `address + size * i`, some time before the next `asyncmark` is waited for."""
+        operands = (fx.Int32(size), offset, self.start, fx.Int32(0))
         rocdl.raw_ptr_buffer_load_async_lds(self.descriptor, _lds(address), *(value.ir_value() for value in operands))
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast, dataclass_transform
 
 import flydsl.expr as fx
-from flydsl._mlir import ir
-from flydsl._mlir.dialects import scf
 from flydsl.expr import rocdl
 from flydsl.expr.typing import as_dsl_value
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from ..flydsl_internals import ir, scf
 
 Value = Any  # a traced scalar or vector. Indices are unsigned, so that `//` and `%` by a power of two are one shift
 State = TypeVar("State")
@@ -43,6 +43,15 @@ def loop(stop: Value, step: int, state: State, body: Callable[[Value, State], St
     with ir.InsertionPoint(repeat := operation.after.blocks.append(*types)):
         scf.YieldOp(repeat.arguments)
     return rebuilt(operation.results)[1]
+
+
+def branch(condition: Value, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+    """An `if` on the device, for a condition that all lanes share."""
+    operation = scf.IfOp(condition.ir_value(), has_else=True)
+    for block, body in ((operation.then_block, then), (operation.else_block, otherwise)):
+        with ir.InsertionPoint(block):
+            body()
+            scf.YieldOp([])
 
 
 def keep_order() -> None:

@@ -1,4 +1,4 @@
-"""From sums to outputs: float scales, bias, activation and one rounding."""
+"""From accumulators to outputs: float scales, bias, activation and one rounding."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from flydsl.expr import rocdl
 
 from narrowgemm_formats import ceil_div
 
-from ..variants import FRAGMENT, RUN, Ending, Variant, is_mx
+from ..variants import FRAGMENT, RUN, EpilogueTraits, Variant, is_mx
 from .memory import FLOATS, lds_load, lds_store
 from .tracing import Value, joined, least, pieces
 from .work import Work
@@ -28,13 +28,13 @@ def _activate(y: Value, activation: str) -> Value:
     return y * fx.Float32(rocdl.rcp(fx.Float32.ir_type, growth + 1.0))
 
 
-def finish(y: Value, bias: Value, ending: Ending) -> Value:
+def finish(y: Value, bias: Value, epilogue: EpilogueTraits) -> Value:
     """`y` and `bias` are float32 vectors."""
     if bias is not None:
         y = y + bias
-    if ending.activation is not None:
-        y = fx.Vector.from_elements([_activate(element, ending.activation) for element in y])
-    return y.to(FLOATS[ending.out])
+    if epilogue.activation is not None:
+        y = fx.Vector.from_elements([_activate(element, epilogue.activation) for element in y])
+    return y.to(FLOATS[epilogue.out])
 
 
 def _exponent(scale: Value) -> Value:
@@ -55,7 +55,7 @@ def _roots(scale: Value) -> list[Value]:
 
 
 def as_mx_scale(scale: Value) -> Value:
-    """A float scale's exponent, for the matrix instruction to apply: then sums have their true size."""
+    """A float scale's exponent, for the matrix instruction to apply: then accumulators have their true size."""
     return least(_exponent(scale), 2 * _ONE - 1)
 
 
@@ -64,7 +64,7 @@ def _column_count(variant: Variant) -> int:
 
 
 def column_table_bytes(variant: Variant) -> int:
-    tables = 2 * (not is_mx(variant.w)) + (variant.ending.bias is not None)
+    tables = 2 * (not is_mx(variant.w)) + (variant.epilogue.bias is not None)
     return tables * 4 * _column_count(variant)
 
 
@@ -80,8 +80,8 @@ class Epilogue:
         columns = [work.thread + first for first in range(0, variant.config.n, variant.threads)]
         self._scales = [] if is_mx(variant.w) else [work.w_scale.entry(column, fx.Float32) for column in columns]
         self._biases = []
-        if work.bias is not None and variant.ending.bias is not None:
-            self._biases = [work.bias.entry(column, FLOATS[variant.ending.bias]) for column in columns]
+        if work.bias is not None and variant.epilogue.bias is not None:
+            self._biases = [work.bias.entry(column, FLOATS[variant.epilogue.bias]) for column in columns]
 
     def write_tables(self) -> None:
         """A barrier must follow."""
@@ -99,23 +99,23 @@ class Epilogue:
         """The factors of a row's float scale that the main loop has not applied."""
         return [scale * _power(2 * _ONE - as_mx_scale(scale))] if is_mx(self._work.variant.w) else _roots(scale)
 
-    def outputs(self, sums: Value, row_terms: Sequence[Value], column_terms: Sequence[Value]) -> list[Value]:
+    def outputs(self, acc: Value, row_terms: Sequence[Value], column_terms: Sequence[Value]) -> list[Value]:
         """`RUN` outputs of a row, in pieces of 16 bytes."""
         for index, factor in enumerate(row_terms):
-            sums = sums * (column_terms[index] * factor if self._scales else factor)
-        y = finish(sums, column_terms[-1] if self._biases else None, self._work.variant.ending)
+            acc = acc * (column_terms[index] * factor if self._scales else factor)
+        y = finish(acc, column_terms[-1] if self._biases else None, self._work.variant.epilogue)
         return pieces(y.bitcast(fx.Int32), 4)
 
-    def store(self, sums: Sequence[Sequence[Value]], row_scales: Sequence[Value], lane_column: Value) -> None:
-        """Straight from registers. `sums[i][j]` is the lane's `j`th run of outputs in its `i`th row."""
+    def store(self, acc: Sequence[Sequence[Value]], row_scales: Sequence[Value], lane_column: Value) -> None:
+        """Straight from registers. `acc[i][j]` is the lane's `j`th run of outputs in its `i`th row."""
         work = self._work
-        size, buffer = work.variant.ending.out.itemsize, work.out.buffer()
+        size, buffer = work.variant.epilogue.out.itemsize, work.out.buffer()
         columns_per_store = RUN * work.variant.wave_size // FRAGMENT
-        columns = [work.wave_column + lane_column + j * columns_per_store for j in range(len(sums[0]))]
+        columns = [work.wave_column + lane_column + j * columns_per_store for j in range(len(acc[0]))]
         terms = [self.column_terms(column) for column in columns]
         offsets = [work.out.offset(0, column * size) for column in columns]
-        for i, row in enumerate(work.rows()):
+        for i, row in enumerate(work.stored_rows()):
             row_terms = self.row_terms(row_scales[i]) if row_scales else []
-            for j, run in enumerate(sums[i]):
+            for j, run in enumerate(acc[i]):
                 for part, piece in enumerate(self.outputs(run, row_terms, terms[j])):
                     buffer.store(offsets[j] + row * work.out.stride + 16 * part, piece)
