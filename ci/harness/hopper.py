@@ -1,5 +1,6 @@
-"""The modes of the Hopper kernels, by the formats that select them."""
+"""Pairs of formats, with the Hopper kernel that each selects."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -42,6 +43,7 @@ MAIN_PAIRS = [
     Pair("fp8_int4", "fp8_row", "int4_group128"),
     Pair("bf16_mxfp4", torch.bfloat16, "mxfp4"),
     Pair("a16_int4", torch.bfloat16, "int4_group128"),
+    Pair("a16_int4_grouped", torch.bfloat16, "int4:float32:1x32"),
     Pair("a16_w8", "mxfp8", "mxfp8"),
 ]
 
@@ -65,16 +67,23 @@ OTHER_PAIRS = [
     Pair("a16_int4", torch.float16, "int4_group128"),
     Pair("a16_w8", torch.bfloat16, "int8_row"),
     Pair("a16_w8", torch.float16, "fp8_block128"),
+    Pair("bf16_nvfp4", "nvfp4", "nvfp4"),
+    Pair("bf16_nvfp4", torch.bfloat16, "nvfp4"),
+    Pair("fp16_nvfp4", torch.float16, "nvfp4"),
+    Pair("a16_int4", torch.bfloat16, "int4:float32:1x128:zero_point"),
+    Pair("a16_int4", torch.float16, "int4:float16:1xall:zero_point"),
+    Pair("fp8_int4_grouped", "fp8_group128", "int4:bfloat16:1x32"),
+    Pair("fp8_fp8", "e4m3fn:e8m0:1x128", "e4m3fn:e8m0:128x128"),
 ]
 
 
 def prepared(pair, w, arrangement="padded"):
-    """On the card, in the layout of the pair's kernel, between poison."""
+    """On the GPU, in the layout of the pair's kernel, between poison."""
     w = ng.prepare(w.to("cuda"), activations=pair.a)
     assert w.layout == pair.kernel.weight_layouts[0]
     data = guarded_operand(w.data, arrangement if w.layout == "plain" else "dense")
-    scale = guarded_operand(w.scale, "dense" if w.format == "mxfp4" else "padded")
-    return ng.QTensor.from_parts(data, scale, w.format, layout=w.layout, shape=w.shape)
+    scale = guarded_operand(w.scale, "dense" if pair.traits.packed_scales.count else "padded")
+    return replace(guarded_operand(w, "padded"), data=data, scale=scale)
 
 
 def operands(pair, m, n, k, make=random_operand, arrangement="padded"):

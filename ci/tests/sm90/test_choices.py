@@ -1,75 +1,82 @@
-"""The Hopper cost model's choices, against the times that configs took on an H100."""
+"""The order in which the Hopper kernels offer their configs."""
 
 from dataclasses import replace
-from pathlib import Path
+from importlib.resources import files
 from unittest import mock
 
-import numpy as np
 import pytest
+import torch
 
-from benchmarks.hopper_cases import FP8_TENSOR, MOST_REGRET, SHAPES, UNSEEN_SHAPES
-from benchmarks.hopper_draws import PAIRS
-from benchmarks.hopper_fit import divided, records_of, regrets
-from benchmarks.hopper_training import fitted
-from harness.hopper import MAIN_PAIRS
-from narrowgemm.backend import Target
-from narrowgemm_gluon.sm90.cost import Network, fitted_network
-from narrowgemm_gluon.sm90.workings import workings
+from harness import gemm_problem
+from harness.hopper import A8W4, MAIN_PAIRS
+from narrowgemm._dispatch.tables import read_table
+from narrowgemm.backend import Target, kernels
+from narrowgemm_formats import ceil_div
+from narrowgemm_gluon.sm90 import heuristics
+from narrowgemm_gluon.sm90.configs import Decode, Prefill
 
-
-@pytest.fixture(scope="module")
-def stored():
-    return divided(records_of(Path(__file__).parents[3] / "reports" / "hopper_times.jsonl.xz"), every=8)
+EACH_MAIN_PAIR = pytest.mark.parametrize("pair", MAIN_PAIRS, ids=str)
 
 
-def test_the_fit_has_every_mode_and_none_of_the_reported_shapes(stored):
-    drawn, _ = stored
-    assert {case.mode for case in drawn} >= {pair.traits for pair in PAIRS.values()}
-    assert {(case.problem.n, case.problem.k) for case in drawn}.isdisjoint({*SHAPES, *UNSEEN_SHAPES})
+def test_every_shipped_row_names_a_legal_config():
+    rows, complaints = read_table(files("narrowgemm_gluon.sm90") / "tuned.csv")
+    assert rows
+    assert not complaints
+    records = {kernel.name: kernel for kernel in kernels()}
+    for row in (row for row in rows if row.key.kernel.startswith("gluon.") and not row.key.options):
+        key, kernel = row.key, records[row.key.kernel]
+        a = getattr(torch, key.activations, key.activations)
+        problem = gemm_problem("sm90", a, key.weights, row.m, key.n, key.k, w_layout=key.layout)
+        assert row.config in map(str, kernel.configs(problem)), row
 
 
-@pytest.mark.parametrize(("part", "count", "share"), [(0, 2000, 0.002), (1, 400, 0.01)], ids=["fitted", "unseen"])
-def test_the_shipped_network_chooses_configs_near_the_fastest(stored, part, count, share):
-    ratios = regrets(stored[part], fitted_network())
-    assert len(ratios) > count
-    assert ratios.mean() < 1.01
-    assert (ratios > MOST_REGRET).mean() < share
+@EACH_MAIN_PAIR
+def test_few_tokens_take_a_narrow_decode_tile_and_many_a_wide_prefill_one(pair):
+    few, many = (pair.kernel.configs(pair.problem(m, 8192, 8192))[0] for m in (4, 8192))
+    assert isinstance(few, Decode)
+    assert isinstance(many, Prefill)
+    assert few.tile.columns <= 16
+    assert many.tile.columns >= 128
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(385, 5120, 8192), (769, 5120, 8192), (641, 6144, 4096)])
-def test_tensor_scales_take_the_tile_that_measured_fastest(m, n, k):
-    """The tile of 192 takes 1.18 to 1.26 times as long here."""
-    pair = PAIRS[FP8_TENSOR.formats]
-    assert pair.kernel.configs(pair.problem(m, n, k))[0].tile.columns == 144
-
-
-@pytest.mark.parametrize("pair", MAIN_PAIRS, ids=str)
-def test_neighbouring_values_of_m_share_one_run_of_the_network(pair):
-    with mock.patch.object(Network, "log_times", autospec=True, side_effect=Network.log_times) as log_times:
-        orders = {tuple(pair.kernel.configs(pair.problem(m, 7040, 3968))) for m in range(2001, 2017)}
-    assert len(orders) == log_times.call_count == 1
-
-
-def test_a_short_fit_chooses_better_than_the_rough_time(stored):
-    drawn, real = stored
-    network = fitted(drawn[::2], epochs=30)
-    uncorrected = replace(network, last=np.zeros_like(network.last))
-    assert regrets(real, network).mean() - 1 < (regrets(real, uncorrected).mean() - 1) / 2
-
-
-@pytest.mark.parametrize("pair", MAIN_PAIRS, ids=str)
-@pytest.mark.parametrize("processors", [78, 114, 132])
+@EACH_MAIN_PAIR
+@pytest.mark.parametrize("sms", [78, 114, 132])
 @pytest.mark.parametrize(
     ("batch", "m", "n", "k"),
     [
         (1, 1 << 20, 8192, 8192),
         (1, 16, 1 << 19, 16384),
-        (1, 1, 64, 1 << 20),
+        (1, 1, 1024, 1 << 20),
         (1, 4096, 128, 1 << 18),
         (256, 8, 4096, 7168),
     ],
 )
-def test_past_the_fitted_sizes_the_choice_still_uses_the_whole_card(pair, processors, batch, m, n, k):
-    problem = replace(pair.problem(m, n, k), batch=batch, target=Target("sm90", processors))
-    rough, _ = workings(problem, pair.traits, pair.kernel.configs(problem))
-    assert rough[0] < 1.35 * rough.min()
+def test_far_from_the_fitted_sizes_the_choice_still_fills_the_gpu(pair, sms, batch, m, n, k):
+    problem = replace(pair.problem(m, n, k), batch=batch, target=Target("sm90", sms))
+    config = pair.kernel.configs(problem)[0]
+    blocks = config.blocks if isinstance(config, Prefill) else config.tile.count(problem) * config.splits
+    assert blocks >= 0.7 * sms
+
+
+@EACH_MAIN_PAIR
+def test_neighbouring_values_of_m_share_one_ranking(pair):
+    heuristics._ranked.cache_clear()
+    with mock.patch.object(heuristics, "modelled", side_effect=heuristics.modelled) as modelled:
+        orders = {tuple(pair.kernel.configs(pair.problem(m, 7040, 3968))) for m in range(2001, 2017)}
+    assert len(orders) == modelled.call_count == 1
+
+
+def test_a_shared_ranking_splits_only_tiles_that_each_of_its_problems_has():
+    for m in range(65, 700):
+        problem = A8W4.problem(m, 1152, 4096)
+        for config in A8W4.kernel.configs(problem):
+            if isinstance(config, Prefill):
+                assert config in heuristics.schedules(config.tile, problem)
+                assert config.split <= ceil_div(m, config.tile.columns) * 9
+
+
+@pytest.mark.parametrize("option", ["fast_accum", "batch_invariant"])
+def test_an_option_does_not_share_the_ranking_of_a_call_without_it(option):
+    plain, other = (A8W4.kernel.configs(A8W4.problem(300, 4096, 4096, **{option: on})) for on in (False, True))
+    assert not any(isinstance(config, Prefill) and config.tile.loop == "direct" for config in plain)
+    assert set(plain) < set(other) if option == "fast_accum" else set(other) < set(plain)

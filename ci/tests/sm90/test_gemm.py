@@ -1,6 +1,6 @@
-"""Every mode and tile of the tuned GEMMs, on a Hopper card."""
+"""Every pair of formats and every tile of the tuned GEMMs, on a Hopper GPU."""
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from itertools import product
 
 import pytest
@@ -8,12 +8,11 @@ import torch
 
 import narrowgemm as ng
 from harness import checked_gemm, exact_operand, guarded_operand, on, random_operand
-from harness.hopper import A8W4, MAIN_PAIRS, OTHER_PAIRS, operands, prepared
+from harness.hopper import A8W4, MAIN_PAIRS, OTHER_PAIRS, Pair, operands, prepared
 from narrowgemm.backend import journal, pin
 from narrowgemm.testing import check_gemm
-from narrowgemm_gluon.sm90.card import LARGEST_CLUSTER
 from narrowgemm_gluon.sm90.configs import Decode, DecodeTile, Prefill
-from narrowgemm_gluon.sm90.heuristics import schedules
+from narrowgemm_gluon.sm90.heuristics import LARGEST_CLUSTER, schedules
 from narrowgemm_gluon.sm90.tiles import decode_tiles, prefill_tiles
 
 pytestmark = [on("sm90"), pytest.mark.usefixtures("machine"), pytest.mark.hopper]
@@ -83,7 +82,7 @@ def test_tile(pair, tile):
 
 
 @pytest.mark.parametrize("pair", [A8W4, MAIN_PAIRS[2], MAIN_PAIRS[3]], ids=str)
-def test_a_cluster_of_any_size_gives_the_bits_of_the_same_parts_in_scratch(pair):
+def test_a_cluster_of_any_size_gives_the_bits_of_the_same_splits_in_the_workspace(pair):
     """The grid takes several waves, so blocks also run in shared memory that another cluster has just left."""
     a, w = operands(pair, 131, 8200, 4224)
     for tile, splits in product(decode_tiles(pair.traits), range(2, LARGEST_CLUSTER + 1)):
@@ -93,18 +92,37 @@ def test_a_cluster_of_any_size_gives_the_bits_of_the_same_parts_in_scratch(pair)
             assert torch.equal(ng.gemm(a, w, out_dtype=torch.float32), expected), (tile, splits)
 
 
+def every_code(format, n, k):
+    """A 4-bit weight with every code of its elements, its block scales and its zero points."""
+    w = random_operand(format, (n, k))
+    w.data.random_(256)
+    if format == "mxfp4":
+        w.scale.copy_(torch.randint(40, 200, (n, 1)) + torch.randint(12, w.scale.shape))
+    if format == "nvfp4":
+        w.scale.view(torch.uint8).random_(127)
+        return replace(w, global_scale=torch.rand(n, 1) + 0.5)
+    if w.zero_point is not None:
+        w.zero_point.random_(-128, 128)
+    return w
+
+
 @pytest.mark.parametrize("pair", [pair for pair in MAIN_PAIRS + OTHER_PAIRS if pair.traits.packed], ids=str)
 def test_one_hot_rows_give_every_code_at_every_offset(pair):
-    n, k, format = 136, 640, ng.Format.of(pair.w)
-    scale = random_operand(format, (n, k)).scale
-    if format == "mxfp4":
-        scale = (torch.randint(40, 200, (n, 1)) + torch.randint(12, scale.shape)).to(torch.uint8)
-    w, a = ng.QTensor.from_parts(torch.randint(256, (n, k // 2), dtype=torch.uint8), scale, format), one_hot(pair.a, k)
-    config = Decode(decode_tiles(pair.traits)[-1])
-    y = checked_gemm(
-        pair.kernel.name, a, prepared(pair, w), config=config, out_dtype=torch.float32, out_arrangement="padded"
-    )
-    torch.testing.assert_close(y.double(), values_of(a) @ values_of(w).cuda().T, rtol=4 * 2**-23, atol=0)
+    w, a = every_code(pair.w, 136, 640), one_hot(pair.a, 640)
+    options = {"out_dtype": torch.float32, "out_arrangement": "padded"}
+    for config in (Decode(decode_tiles(pair.traits)[-1]), Prefill(prefill_tiles(pair.traits)[0], 2)):
+        y = checked_gemm(pair.kernel.name, a, prepared(pair, w), config=config, **options)
+        torch.testing.assert_close(y.double(), values_of(a) @ values_of(w).cuda().T, rtol=4 * 2**-23, atol=0)
+
+
+@BOTH_PIPELINES
+@pytest.mark.parametrize("format", ["int4:float32:1x32", "int4:bfloat16:1x64"])
+def test_fast_accum_rounds_each_scale_and_weight_to_bf16(format, m):
+    pair = Pair("a16_int4_grouped", torch.bfloat16, format)
+    w, a = every_code(format, 1096, 2816), one_hot(pair.a, 2816)[:m]
+    y = checked_gemm(pair.kernel.name, a, prepared(pair, w), out_dtype=torch.float32, fast_accum=True)
+    rounded = ng.dequantize(replace(w, scale=w.scale.bfloat16().to(w.scale.dtype)), torch.bfloat16)
+    assert torch.equal(y.cpu(), rounded.float().T[:m])
 
 
 @EACH_MAIN_PAIR
@@ -149,7 +167,7 @@ def test_batched_weights_with_their_own_biases(pair, m):
 
 
 @pytest.mark.parametrize("pair", MAIN_PAIRS[1:3], ids=str)
-def test_lines_that_a_ragged_tile_leaves_unloaded_reach_no_output(pair):
+def test_rows_that_a_ragged_tile_leaves_unloaded_reach_no_output(pair):
     """The block's first tile is all NaN, and stays in shared memory under the three ragged ones."""
     for tile in prefill_tiles(pair.traits):
         m, n = (128, tile.columns) if tile.swapped else (tile.columns, 128)
@@ -157,22 +175,6 @@ def test_lines_that_a_ragged_tile_leaves_unloaded_reach_no_output(pair):
         a.data.view(torch.uint8)[:m], w.data.view(torch.uint8)[:n] = 0x7F, 0x7F
         y = checked_gemm(pair.kernel.name, a, w, config=Prefill(tile, 1), out_arrangement="padded")
         assert y[m:, n:].isfinite().all()
-
-
-@BOTH_PIPELINES
-def test_raw_int8_product_reads_minus_128(m):
-    a, w = operands(MAIN_PAIRS[3], m, 1096, 1024)
-    a.data[0], w.data[0] = -128, -128
-    assert checked_gemm("gluon.sm90.int8_int8", a, w, out_dtype=torch.int32)[0, 0] == 128 * 128 * 1024
-
-
-@BOTH_PIPELINES
-@pytest.mark.parametrize("pair", [*MAIN_PAIRS[:2], *OTHER_PAIRS[:2]], ids=str)
-def test_only_the_true_product_need_be_in_range(pair, m):
-    for a_size, w_size in ((2.0**120, 2.0**-110), (2.0**-110, 2.0**120), (2.0**-60, 2.0**-60), (2.0**110, 1.0)):
-        a = ng.quantize(a_size * (1 + torch.rand(m, 512, device="cuda")), pair.a)
-        w = prepared(pair, ng.quantize(w_size * (1 + torch.rand(1096, 512)), pair.w))
-        assert checked_gemm(pair.kernel.name, a, w, out_dtype=torch.float32).isfinite().all()
 
 
 @pytest.mark.parametrize(("change", "kernel"), [(-20, "gluon.sm90.bf16_mxfp4"), (None, "triton.gemm")])

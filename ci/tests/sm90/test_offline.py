@@ -1,4 +1,4 @@
-"""What can be shown of the Hopper kernels with no card: who is chosen, and what the compiler makes."""
+"""What can be shown of the Hopper kernels with no GPU: who is chosen, and what the compiler makes."""
 
 import re
 import subprocess
@@ -12,6 +12,7 @@ import narrowgemm as ng
 from harness import gemm_problem, quantize_problem, random_operand
 from harness.cuda_driver import driver_calls
 from harness.hopper import A8W4, MAIN_PAIRS, OTHER_PAIRS
+from narrowgemm._dispatch.registry import find_layout
 from narrowgemm.backend import kernels
 from narrowgemm_formats import FORMATS
 from narrowgemm_gluon.sm90.configs import Decode, DecodeTile, Prefill
@@ -36,6 +37,39 @@ def test_prepare_leads_to_the_tuned_kernel_at_every_m(pair):
         explanation = ng.explain(random_operand(pair.a, (m, 256)), w)
         assert (explanation.kernel, explanation.converts) == (pair.kernel.name, {})
         assert explanation.accumulator != "hopper_fp8_fast"
+
+
+@pytest.mark.parametrize(
+    ("a", "w", "name"),
+    [
+        ("int8_row", "int4_group128", "a16_int4"),
+        ("fp8_row", "int4:float32:1x128:zero_point", "a16_int4"),
+        ("fp8_row", "nvfp4", "bf16_nvfp4"),
+        ("nvfp4", "mxfp4", "bf16_mxfp4"),
+        ("fp8_tensor", "fp8_row", "fp8_fp8"),
+        ("e4m3fn:e8m0:1x128", "fp8_block128", "fp8_fp8"),
+        (torch.bfloat16, "int8:float32:1x128", "a16_w8"),
+    ],
+    ids=str,
+)
+def test_mixed_pairs_from_checkpoints_have_a_tuned_kernel(a, w, name):
+    weight = ng.prepare(random_operand(w, (32, 128)), activations=a)
+    assert ng.explain(random_operand(a, (3, 128)), weight).kernel == f"gluon.sm90.{name}"
+
+
+@pytest.mark.parametrize(
+    ("a", "w", "folds"),
+    [
+        (torch.bfloat16, "int4:float32:1x32", True),
+        (torch.float16, "int4:float32:1x32", False),
+        (torch.bfloat16, "nvfp4", False),
+    ],
+    ids=str,
+)
+def test_only_fast_accum_lets_a_scale_round_the_weight(a, w, folds):
+    x, weight = random_operand(a, (300, 128)), ng.prepare(random_operand(w, (32, 128)), activations=a)
+    assert ng.explain(x, weight).accumulator == "hopper_float32"
+    assert ng.explain(x, weight, fast_accum=True).accumulator == ("hopper_folded" if folds else "hopper_float32")
 
 
 def test_a_weight_is_converted_only_if_a_kernel_needs_it():
@@ -63,9 +97,11 @@ def test_decode_scratch_is_a_few_megabytes(pair):
 
 @pytest.mark.parametrize("kernel", BACKEND.kernels, ids=lambda kernel: kernel.name)
 def test_every_tile_of_every_mode_is_ranked(kernel):
-    formats = [*FORMATS, "int4:e4m3fn:1x128", "int8:float32:1x128"]
+    formats = [*FORMATS, "int4:e4m3fn:1x128", "int8:float32:1x128", "int4:float32:1x32"]
     pairs = product((*formats, torch.bfloat16, torch.float16), formats)
-    problems = [gemm_problem("sm90", a, w, 256, 2048, 4096, fast_accum=True) for a, w in pairs]
+    layout, options = find_layout(kernel.weight_layouts[0]), {"fast_accum": True, "w_layout": kernel.weight_layouts[0]}
+    held = [(a, w) for a, w in pairs if not layout.rejects(ng.Format.of(w), (2048, 4096))]
+    problems = [gemm_problem("sm90", a, w, 256, 2048, 4096, **options) for a, w in held]
     taken = [problem for problem in problems if not kernel.declines(problem)]
     assert taken
     for problem in taken:
@@ -99,16 +135,17 @@ def tile_cases():
 def test_a_tile_compiles_to_wgmmas_that_are_not_serialized(pair, tile, tmp_path):
     config = Decode(tile, 2) if isinstance(tile, DecodeTile) else Prefill(tile, 132, 132)
     plan = pair.kernel.plan(pair.problem(1000, 4096, 4096, bias=torch.bfloat16, activation="silu"), config)
-    code = [machine_code(launch, tmp_path) for launch in plan.launches][-1]
+    codes = {launch: machine_code(launch, tmp_path) for launch in plan.launches}
+    ((gemm, code),) = [(launch, code) for launch, code in codes.items() if launch.function.__name__.endswith("_gemm")]
     assert 0 < code.count("WARPGROUP.DEPBAR") < len(re.findall(r"\b[HIQ]GMMA", code))
-    ptx = plan.launches[-1].compile("sm90").asm["ptx"]
+    ptx = gemm.compile("sm90").asm["ptx"]
     if isinstance(config, Decode):
         _, exchanging = ptx.split("fence.release.sync_restrict")
         assert not re.search(r"st\.shared|stmatrix", exchanging), "it writes over a part that other blocks read"
     else:
         marked = r"st\.shared\S+\s+\[%r\d+\+(\d+)\], \{1515870810.*?global_smem;.*?add\.s32\s+%r\d+, %r\d+, (\d+);"
         by_gluon, by_address = re.search(marked, ptx, re.DOTALL).iterations()
-        assert by_gluon == by_address, "the ring is not first in shared memory"
+        assert by_gluon == by_address, "the pipeline is not first in shared memory"
 
 
 def test_a_prefill_launch_encodes_its_own_boxes():
@@ -138,7 +175,7 @@ def test_a_decode_launch_asks_for_its_own_clusters(clustered, grid, blocks):
         (200, [(1, False)]),
     ],
 )
-def test_parts_meet_in_scratch_only_where_no_cluster_of_as_many_fits(tiles, expected):
+def test_splits_use_the_workspace_only_where_no_cluster_of_as_many_fits(tiles, expected):
     ways = splittings(decode_tiles(A8W4.traits)[0], A8W4.problem(1, 64 * tiles, 16384), A8W4.traits)
     assert [(way.splits, way.clustered) for way in ways] == expected
 

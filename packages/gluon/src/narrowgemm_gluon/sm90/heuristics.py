@@ -1,50 +1,52 @@
 """The legal configs for a problem, in the order of their modelled time."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
+from operator import itemgetter
 
 from narrowgemm.backend import GemmProblem
 from narrowgemm_formats import ceil_div
 
-from .card import LARGEST_CLUSTER, clusters_held
+from . import cost
 from .configs import Config, Decode, DecodeTile, Prefill, PrefillTile
-from .cost import fastest_first, fitted_network
 from .tiles import decode_tiles, prefill_tiles
 from .traits import WARPGROUP_ROWS, Traits
 
+LARGEST_CLUSTER = 8
+
 _PREFETCH_BYTES = 5_000_000  # what memory delivers between one kernel's last load and the next one's first
-_MOST_HANDED_OVER = 512  # columns that the last block of a decode tile adds up, over all its parts
+_MOST_REDUCED = 512  # columns that the last block of a decode tile adds up, over all its partials
+_MOST_SPLITS = 16
 _FEW_TOKENS = 64
 _MOST_DECODE_TOKENS = 512
-_PROMOTION_STEPS = 4
+_PROMOTION_K_TILES = 4
 
 
 def splittings(tile: DecodeTile, problem: GemmProblem, traits: Traits) -> list[Decode]:
-    """K whole, and in as many parts as fill the card once, twice and three times. Clusters fill it less fully."""
-    tiles, groups, ways = tile.count(problem), tile.iterations(problem), {(1, False)}
+    """K whole, and in as many parts as fill the GPU once, twice and three times. Clusters fill it less fully."""
+    tiles, iterations, sms = tile.count(problem), tile.iterations(problem), problem.target.compute_units
+    ways = {(1, False)}
     for fills in (1, 2, 3):
-        sizes = range(2, min(groups, LARGEST_CLUSTER) + 1)
-        size = max(
-            (size for size in sizes if clusters_held(size, fills, problem.target.compute_units) >= tiles), default=1
-        )
-        apart = min(groups, _MOST_HANDED_OVER // tile.columns, 16, fills * problem.target.compute_units // tiles)
+        most = min(iterations, fills * sms // tiles)
+        sizes = range(min(most, LARGEST_CLUSTER), 1, -1)
+        size = next((size for size in sizes if cost.clusters_held(size, fills, sms) >= tiles), 1)
+        apart = min(most, _MOST_REDUCED // tile.columns, _MOST_SPLITS)
         ways |= {(size, size > 1), (apart, False) if apart > size else (1, False)}
-    step_bytes = problem.batch * ceil_div(problem.n, WARPGROUP_ROWS) * WARPGROUP_ROWS * traits.a_row_bytes
+    k_tile_bytes = problem.batch * ceil_div(problem.n, WARPGROUP_ROWS) * WARPGROUP_ROWS * traits.a_row_bytes
     return [
-        Decode(tile, count, max(1, _PREFETCH_BYTES // (count * step_bytes)), clustered=clustered)
-        for count, clustered in sorted(ways)
+        Decode(tile, splits, max(1, _PREFETCH_BYTES // (splits * k_tile_bytes)), clustered=clustered)
+        for splits, clustered in sorted(ways)
     ]
 
 
 def schedules(tile: PrefillTile, problem: GemmProblem) -> list[Prefill]:
     """Whole tiles; the last wave's shared out by K; and either even parts of each, or the last two waves'."""
-    tiles, groups, processors = tile.count(problem), tile.iterations(problem), problem.target.compute_units
-    rest = tiles % processors
-    splits = {
-        (processors, rest),
-        (processors // tiles * tiles, tiles) if tiles < processors else (processors, rest + processors),
-    }
-    useful = [(blocks, split) for blocks, split in sorted(splits) if split % blocks and split * groups >= blocks]
-    return [Prefill(tile, min(tiles, processors)), *(Prefill(tile, *schedule) for schedule in useful)]
+    tiles, iterations, sms = tile.count(problem), tile.iterations(problem), problem.target.compute_units
+    rest = tiles % sms
+    splits = {(sms, rest), (sms // tiles * tiles, tiles) if tiles < sms else (sms, rest + sms)}
+    useful = [(blocks, split) for blocks, split in sorted(splits) if split % blocks and split * iterations >= blocks]
+    return [Prefill(tile, min(tiles, sms)), *(Prefill(tile, *schedule) for schedule in useful)]
 
 
 def _keeps_bits(tile: DecodeTile | PrefillTile, traits: Traits) -> bool:
@@ -52,19 +54,56 @@ def _keeps_bits(tile: DecodeTile | PrefillTile, traits: Traits) -> bool:
     if traits.accumulation == "scaled":
         return True
     promoted = isinstance(tile, DecodeTile) or tile.loop == "promoted"
-    return not tile.swapped and (traits.accumulation == "direct" or (promoted and tile.k_tiles == _PROMOTION_STEPS))
+    return not tile.swapped and (traits.accumulation == "direct" or (promoted and tile.k_tiles == _PROMOTION_K_TILES))
 
 
-def legal(problem: GemmProblem, traits: Traits) -> Iterator[Config]:
-    invariant = problem.batch_invariant
-    for narrow in decode_tiles(traits) if problem.m <= _MOST_DECODE_TOKENS else ():
-        if not invariant or _keeps_bits(narrow, traits):
-            yield from splittings(narrow, problem, traits)[: 1 if invariant else None]
-    for wide in prefill_tiles(traits) if problem.m > _FEW_TOKENS else ():
-        precise = traits.accumulation != "promoted" or wide.loop != "direct"
-        if _keeps_bits(wide, traits) if invariant else precise or problem.fast_accum:
-            yield from schedules(wide, problem)[: 1 if invariant else None]
+@cache
+def _legal_tiles(
+    traits: Traits, fast_accum: bool, invariant: bool
+) -> list[tuple[DecodeTile | PrefillTile, cost.Rates]]:
+    def is_legal(tile: DecodeTile | PrefillTile) -> bool:
+        if invariant:
+            return _keeps_bits(tile, traits)
+        return fast_accum or traits.accumulation != "promoted" or isinstance(tile, DecodeTile) or tile.loop != "direct"
+
+    tiles: tuple[DecodeTile | PrefillTile, ...] = (*decode_tiles(traits), *prefill_tiles(traits))
+    return [(tile, cost.rates(tile, traits)) for tile in tiles if is_legal(tile)]
 
 
-def ranked(problem: GemmProblem, traits: Traits) -> list[Config]:
-    return fastest_first(problem, traits, list(legal(problem, traits)), fitted_network())
+def modelled(problem: GemmProblem, traits: Traits) -> Iterator[tuple[float, Config]]:
+    """Each legal config after its time. A batch-invariant call never splits K."""
+    streaming, sms = cost.streaming_time(problem, traits), problem.target.compute_units
+    ways = 1 if problem.batch_invariant else None
+    for tile, rates in _legal_tiles(traits, problem.fast_accum, problem.batch_invariant):
+        if isinstance(tile, DecodeTile) and problem.m <= _MOST_DECODE_TOKENS:
+            tiles, iterations = tile.count(problem), tile.iterations(problem)
+            for decode in splittings(tile, problem, traits)[:ways]:
+                yield cost.decode_time(decode, tiles, iterations, rates, streaming, sms), decode
+        elif isinstance(tile, PrefillTile) and problem.m > _FEW_TOKENS:
+            tiles, iterations = tile.count(problem), tile.iterations(problem)
+            for prefill in schedules(tile, problem)[:ways]:
+                yield cost.prefill_time(prefill, tiles, iterations, rates, streaming, sms), prefill
+
+
+@dataclass(frozen=True)
+class _Bucket:
+    """All problems that agree in `m`, `traits` and `rest` have the same ranking. `problem` is any one of them."""
+
+    m: int
+    traits: Traits
+    rest: Hashable
+    problem: GemmProblem = field(compare=False)
+
+
+@lru_cache(maxsize=8192)
+def _ranked(bucket: _Bucket) -> tuple[Config, ...]:
+    times = modelled(replace(bucket.problem, m=bucket.m), bucket.traits)
+    return tuple([config for _, config in sorted(times, key=itemgetter(0))])
+
+
+def ranked(problem: GemmProblem, traits: Traits) -> tuple[Config, ...]:
+    """A server meets a new M at almost every step, so those that the tiles cover alike share one ranking."""
+    step = 8 if problem.m <= 128 else 16
+    sizes = (problem.batch, problem.w.data.shape[0], problem.n, problem.k)
+    rest = (sizes, problem.target, problem.features, problem.scheduler)
+    return _ranked(_Bucket(ceil_div(problem.m, step) * step, traits, rest, problem))

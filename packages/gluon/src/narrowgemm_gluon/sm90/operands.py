@@ -7,20 +7,21 @@ import torch
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from narrowgemm.backend import GemmProblem, Operand, Plan, View
+from narrowgemm.backend import GemmProblem, Plan, View
 from narrowgemm_formats import ceil_div
-from narrowgemm_triton.device.format_constants import Coding, bits_of
+from narrowgemm_triton.device.format_constants import FormatConstants, bits_of
 from narrowgemm_triton.launcher import Descriptor, Launch, Pointer
 
 from .addressing import rows_between_matrices
-from .kernels import upcast
+from .kernels import mxfp4_activations, upcast
 from .kernels.scales import ScaleTensors, Strided
-from .traits import K_TILE, WARPGROUP_ROWS, Traits
-from .weight_layouts import PACKED_K, STRIP_ROWS
+from .traits import K_TILE, WARPGROUP_ROWS, Traits, is_folded
+from .weight_layouts import GROUPED_INT4, STRIP_ROWS
 
 TMA_ALIGNMENT = 16  # bytes
 SWIZZLE_BYTES = 128
 _TMA_BOX = 256  # the most elements along one side of a transfer
+_ENTRIES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # of packed scales, by their bytes
 _TYPES = {
     "e4m3fn": torch.float8_e4m3fn,
     "e5m2": torch.float8_e5m2,
@@ -68,6 +69,8 @@ class Source:
     data: View
     extent: int
     scales: Strided
+    zero_points: Strided | tuple[()] = ()
+    packed_scales: Pointer | tuple[()] = ()
 
     @property
     def matrix_rows(self) -> int:
@@ -88,38 +91,85 @@ class Source:
         return Boxes(replace(tiles, box_rows=rows), replace(tiles, box_rows=last), self.matrix_rows)
 
 
-def _scales(name: str, operand: Operand) -> Strided:
-    if operand.scale is None:
+def _strided(name: str, view: View | None) -> Strided:
+    if view is None:
         return _NO_SCALES
-    return Strided(Pointer(f"{name}_scale", bits_of(operand.scale)), *operand.scale.strides)
+    return Strided(Pointer(name, bits_of(view)), *view.strides)
 
 
 def weight_source(problem: GemmProblem) -> Source:
+    """Its `scales` are those that threads load: with packed block scales, only a float32 for each row."""
     w = problem.w
-    scales = _scales("w", w)
+    source = Source("w", w.data, problem.n, _strided("w_scale", w.scale))
+    if w.element == "e2m1" or w.layout in GROUPED_INT4:
+        source = replace(source, scales=_NO_SCALES, packed_scales=Pointer("w_scale", torch.uint8))
+    if w.zero_point is not None:
+        source = replace(source, zero_points=_strided("w_zero_point", w.zero_point))
+    if w.global_scale is not None:
+        return replace(source, scales=_strided("w_global_scale", w.global_scale))
     if w.element == "e2m1" and w.scale is not None:
         factors = Pointer("w_scale", torch.int32, offset=(w.scale.shape[1] - 1) * w.scale.shape[2])
-        scales = Strided(factors, w.scale.strides[0] // 4, 1, 0)
-    return Source("w", w.data, problem.n, scales)
+        return replace(source, scales=Strided(factors, w.scale.strides[0] // 4, 1, 0))
+    return source
+
+
+def _pitch(problem: GemmProblem) -> int:
+    """Elements from one row of the copied activations to the next."""
+    return ceil_div(problem.k, TMA_ALIGNMENT) * TMA_ALIGNMENT
+
+
+def _narrows(problem: GemmProblem, traits: Traits) -> bool:
+    return problem.a.format == "mxfp4" and traits.b_type == "e5m2"
+
+
+def _row_factors(problem: GemmProblem) -> Strided:
+    """Of narrowed MXFP4 activations, which they follow in the scratch."""
+    batch, rows, _ = problem.a.data.shape
+    return Strided(Pointer("scratch", torch.int32, batch * rows * _pitch(problem)), rows * (batch > 1), 1, 0)
 
 
 def activation_source(problem: GemmProblem, traits: Traits, pdl: bool) -> tuple[Source, Plan]:
     """The activations, and the first pass if they need one. That copies every row of `a` to the start of "scratch"."""
-    a, scales = problem.a, _scales("a", problem.a)
+    a, scales = problem.a, _strided("a_scale", problem.a.scale)
     batch, rows, _ = a.data.shape
     if a.element == traits.b_type and rows_between_matrices(a.data) is not None:
         return Source("a", a.data, rows, scales), Plan(())
-    dtype, pitch = _TYPES[traits.b_type], ceil_div(problem.k, TMA_ALIGNMENT) * TMA_ALIGNMENT
+    dtype, pitch = _TYPES[traits.b_type], _pitch(problem)
     data = View(dtype, (batch, rows, problem.k), (rows * pitch * (batch > 1), pitch, 1))
+    size = batch * rows * pitch * dtype.itemsize
+    if _narrows(problem, traits):
+        factors = _row_factors(problem)
+        narrowed = (_strided("a", a.data), scales, Pointer("scratch", dtype), factors.pointer, rows, problem.k, pitch)
+        launch = Launch(mxfp4_activations.narrow_rows, (batch * rows,), narrowed, {"launch_pdl": pdl})
+        return Source("scratch", data, rows, factors), Plan((launch,), {"scratch": size + 4 * batch * rows})
     arguments = (
         *(Pointer("a", bits_of(a.data)), a.data.strides, scales, Pointer("scratch", dtype)),
-        *(rows, problem.k, pitch, Coding.of(a.format) if a.format else Coding(a.element)),
-        a.element != traits.b_type,
+        *(rows, problem.k, pitch, FormatConstants.of(a.format) if a.format else FormatConstants(a.element)),
+        *(a.element != traits.b_type, is_folded(a.format)),
     )
     grid = (batch * ceil_div(rows, upcast.ROWS.value) * ceil_div(problem.k, upcast.COLUMNS.value),)
     launch = Launch(upcast.upcast_activations, grid, arguments, {"launch_pdl": pdl})
-    source = Source("scratch", data, rows, _NO_SCALES if traits.columns.place == "none" else scales)
-    return source, Plan((launch,), {"scratch": batch * rows * pitch * dtype.itemsize})
+    source = Source(
+        "scratch", data, rows, _strided("a_global_scale", a.global_scale) if is_folded(a.format) else scales
+    )
+    return source, Plan((launch,), {"scratch": size})
+
+
+def last_pass(problem: GemmProblem, traits: Traits, pdl: bool) -> tuple[Launch, ...]:
+    """What follows the GEMM: for narrowed MXFP4 activations, the rows that were too wide for that."""
+    if not _narrows(problem, traits):
+        return ()
+    a, w, bias = problem.a, problem.w, problem.epilogue.bias
+    arguments = (
+        *(_strided("a", a.data), _strided("a_scale", a.scale), _row_factors(problem)),
+        Strided(Pointer("w", torch.int32), w.data.strides[0] // 4, w.data.shape[2] // 4, 1),
+        _strided("w_scale", w.scale),
+        Strided(Pointer("bias", bias.dtype), bias.strides[0], bias.strides[1], ()) if bias else (),
+        Strided(Pointer("out", problem.out.dtype), *problem.out.strides),
+        *(problem.batch, problem.m, problem.n, problem.k, problem.epilogue.activation),
+    )
+    programs = min(problem.target.compute_units, problem.batch * ceil_div(problem.m, STRIP_ROWS) * w.data.shape[1])
+    return (Launch(mxfp4_activations.recompute_wide_rows, (programs,), arguments, {"launch_pdl": pdl}),)
 
 
 def _packed_a(problem: GemmProblem, traits: Traits, strips: int, k_tiles: int) -> OperandAArguments:
@@ -127,10 +177,12 @@ def _packed_a(problem: GemmProblem, traits: Traits, strips: int, k_tiles: int) -
     shape, strides = (batch * strip_count, strip_bytes // 4 // _TMA_BOX, _TMA_BOX), (strip_bytes // 4, _TMA_BOX, 1)
     words = descriptor(Pointer("w", torch.int32), shape, strides, (strips, 4 * k_tiles, _TMA_BOX), swizzled=False)
     scales = None
-    if traits.packed_scale_words:
-        units, rows = ceil_div(problem.k, PACKED_K), strip_count * STRIP_ROWS
-        shape, strides, block = (batch, units, rows), ((units + 1) * rows, rows, 1), (1, k_tiles, strips * STRIP_ROWS)
-        scales = descriptor(Pointer("w_scale", torch.int32), shape, strides, block, swizzled=False)
+    if (packed := traits.packed_scales).count and problem.w.scale is not None:
+        # MXFP4's last line of entries has its row factors.
+        lines, rows = problem.w.scale.shape[1], strip_count * STRIP_ROWS
+        shape, strides = (batch, lines - (packed.stored_as == "e8m0"), rows), (lines * rows, rows, 1)
+        block = (1, k_tiles * packed.count, strips * STRIP_ROWS)
+        scales = descriptor(Pointer("w_scale", _ENTRIES[packed.size]), shape, strides, block, swizzled=False)
     return OperandAArguments(Pointer("w", torch.uint8), words, scales, strip_count * (batch > 1))
 
 
@@ -149,4 +201,4 @@ def prefill_a(problem: GemmProblem, traits: Traits, a: Source, atom_rows: int) -
 
 
 def scale_tensors(a: Source, b: Source) -> ScaleTensors:
-    return ScaleTensors(a.scales, b.scales)
+    return ScaleTensors(a.scales, b.scales, a.zero_points, a.packed_scales)

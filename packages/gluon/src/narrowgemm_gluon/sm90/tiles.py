@@ -46,7 +46,7 @@ def decode_tiles(traits: Traits) -> tuple[DecodeTile, ...]:
     if traits.b_bytes == 1 and not traits.packed:
         tiles.append(_decode_tile(traits, 64, 4, 1))
         tiles.append(_decode_tile(traits, 128, 2, 1, _swaps(traits)))
-    elif traits.b_bytes == 1:
+    elif traits.b_bytes == 1 and traits.partials == 1:
         tiles.append(_decode_tile(traits, 128, 2, 2))
     if traits.packed:
         tiles.append(_decode_tile(traits, 16, 2, 3))
@@ -57,7 +57,7 @@ def _scaled_tiles(traits: Traits) -> list[PrefillTile]:
     swapped = _swaps(traits)
     scaling = traits.for_tile(128, swapped).columns
     if scaling.place == "mainloop" and not scaling.per_span:  # a scale for each column takes registers too
-        widths: dict[str, tuple[int, ...]] = {"stepwise": (80, 128)}
+        widths: dict[str, tuple[int, ...]] = {"stepwise": (80,)}
     elif traits.a_is_direct:
         widths = {"leapfrog": (64, 96, 128), "stepwise": (160, 192, 256)}
     else:

@@ -6,14 +6,20 @@ is the weight and B the activations, unless two 8-bit operands are `swapped`.
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 
-from narrowgemm.backend import GemmProblem, Operand
+from narrowgemm.backend import GemmProblem
+from narrowgemm_formats import Format
+
+from .weight_layouts import GROUPED_INT4, NVFP4_SHIFT
 
 FP8 = ("e4m3fn", "e5m2")
 
 WARPGROUP_ROWS = 64  # of A, in every wgmma
 K_TILE = 128  # elements along K that a main loop takes at a time
 SPAN = 128  # rows of an operand that share a block scale
+
+_SCALE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
 @dataclass(frozen=True)
@@ -36,8 +42,21 @@ class Scaling:
 
     @property
     def per_k_tile(self) -> int:
-        """How many scales of each row the main loop loads for a K tile."""
-        return max(1, K_TILE // self.group) if self.place in ("mainloop", "folded") else 0
+        """How many scale groups a K tile has."""
+        return K_TILE // self.group if self.group else 1
+
+
+@dataclass(frozen=True)
+class PackedScales:
+    """A 4-bit weight's scales that TMA loads with its elements: `count` entries of `size` bytes to a row's K tile.
+
+    Dequantization multiplies them in if they are `folded`. Otherwise they are the main loop's scales of the rows.
+    """
+
+    stored_as: str = "none"
+    count: int = 0
+    size: int = 4
+    folded: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +76,8 @@ class Traits:
     rows: Scaling
     columns: Scaling
     activation: str | None = None
+    packed_scales: PackedScales = PackedScales()
+    zero_points: bool = False
     swapped: bool = False
     width: int = 128
 
@@ -71,14 +92,24 @@ class Traits:
         return self.a_type in ("e2m1", "int4")
 
     @property
-    def packed_scale_words(self) -> int:
-        """32-bit words of block scales that TMA loads with each row's K tile of A."""
-        return int(self.a_type == "e2m1")
+    def partials(self) -> int:
+        """How many partial accumulators a K tile fills, one after another."""
+        return self.rows.per_k_tile if self.rows.place == "mainloop" else 1
+
+    @property
+    def rounds_weights(self) -> bool:
+        """Whether dequantization rounds, which only `fast_accum` allows."""
+        return self.a_type == "int4" and self.packed_scales.folded
+
+    @property
+    def accumulator_factor(self) -> float:
+        """What dequantization leaves out of every weight, for the epilogue to multiply back."""
+        return NVFP4_SHIFT if self.a_type == "e2m1" and self.packed_scales.stored_as == "e4m3fn" else 1.0
 
     @property
     def a_row_bytes(self) -> int:
         """Shared memory for one row's K tile of A."""
-        return K_TILE // 2 + 4 * self.packed_scale_words if self.packed else K_TILE
+        return K_TILE // 2 + self.packed_scales.count * self.packed_scales.size if self.packed else K_TILE
 
     @property
     def a_is_direct(self) -> bool:
@@ -107,22 +138,52 @@ class Traits:
         return replace(traits, a_type=self.b_type, b_type=self.a_type, rows=self.columns, columns=self.rows)
 
 
-def _scaling(operand: Operand) -> Scaling:
-    format = operand.format
-    if format is None:
-        return Scaling()
-    place = "folded" if format.scale == "e8m0" else "mainloop" if format.block[1] else "epilogue"
-    return Scaling(place, format.scale, format.block[0] or 0, format.block[1] or 0)
+def is_folded(format: Format | None) -> bool:
+    """Whether it has MX or NVFP4 scales, whose products with the elements are exact in bf16."""
+    return format is not None and (format.global_scale or (format.scale == "e8m0" and format.block == (1, 32)))
 
 
-def traits_of(problem: GemmProblem, b_type: str) -> Traits:
-    """MX activations have their scales folded in as they are upcast, and an MXFP4 weight leaves a factor per row."""
-    rows = Scaling("epilogue") if problem.w.element == "e2m1" else _scaling(problem.w)
-    columns = _scaling(problem.a)
-    if columns.place == "folded":
-        columns = Scaling()
-    if not problem.out.dtype.is_floating_point:
+def _scaling(format: Format) -> Scaling:
+    block, group = format.block[0] or 0, format.block[1] or 0
+    if format.zero_point:  # only the scaled main loops load zero points, so a whole row's is loaded for each K tile
+        return Scaling("mainloop", format.scale, block, group or K_TILE)
+    return Scaling("folded" if is_folded(format) else "mainloop" if group else "epilogue", format.scale, block, group)
+
+
+def _activation_scaling(format: Format | None, b_type: str) -> Scaling:
+    """The first pass folds block scales in. That leaves a float32 for each row: a global scale, or e5m2's factor."""
+    if format is None or is_folded(format):
+        return Scaling("epilogue") if format and (format.global_scale or b_type == "e5m2") else Scaling()
+    return _scaling(format)
+
+
+def _weight_scaling(format: Format, layout: str, may_round: bool) -> tuple[Scaling, PackedScales]:
+    scaling = _scaling(format)
+    if format.element == "e2m1":  # which leaves a float32 for each row: MXFP4's factor, or NVFP4's global scale
+        return Scaling("epilogue"), PackedScales(format.scale, scaling.per_k_tile // 4, folded=True)
+    if layout not in GROUPED_INT4:
+        return scaling, PackedScales()
+    folded = may_round and not format.zero_point
+    packed = PackedScales(format.scale, scaling.per_k_tile, _SCALE_BYTES.get(format.scale, 1), folded)
+    return Scaling() if folded else scaling, packed
+
+
+@cache
+def _traits(
+    a: Format | None, w: Format, layout: str, b_type: str, fast_accum: bool, raw: bool, activation: str | None
+) -> Traits:
+    """A `raw` product is of the elements alone. Only bf16 has the range to fold any float scale in."""
+    (rows, packed), columns = (
+        _weight_scaling(w, layout, fast_accum and b_type == "bfloat16"),
+        _activation_scaling(a, b_type),
+    )
+    if raw:
         rows = columns = Scaling()
     scaled = "mainloop" in (rows.place, columns.place) or rows.place == "folded"
     accumulation = "scaled" if scaled else "promoted" if b_type in FP8 else "direct"
-    return Traits(problem.w.element, b_type, accumulation, rows, columns, problem.epilogue.activation)
+    return Traits(w.element, b_type, accumulation, rows, columns, activation, packed, w.zero_point)
+
+
+def traits_of(problem: GemmProblem, b_type: str) -> Traits:
+    a, w, raw = problem.a, problem.w, not problem.out.dtype.is_floating_point
+    return _traits(a.format, w.format, w.layout, b_type, problem.fast_accum, raw, problem.epilogue.activation)

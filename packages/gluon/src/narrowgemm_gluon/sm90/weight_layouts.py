@@ -6,10 +6,12 @@ feeds to wgmma:
 
     data    [strip][half unit][row][thread][block]
 
-MXFP4's scales are each split into a base for the row, applied in the epilogue, and an offset for the block, which
-dequantization folds in exactly:
+Scales that TMA loads with the data have the rows innermost. MXFP4's are each split into a base for the row, applied in
+the epilogue, and an offset for the block, which dequantization folds in exactly:
 
-    scale   [unit][row][block] offset bytes, then [row] float32 factors
+    MXFP4           [unit][row][block] offset bytes, then [row] float32 factors
+    NVFP4           [half unit][row][block of 16] bytes
+    grouped int4    [group][row]
 """
 
 from collections import defaultdict
@@ -24,7 +26,10 @@ STRIP_ROWS = 64
 PACKED_K = 128  # the packing unit
 _HALF_UNIT_BYTES = STRIP_ROWS * PACKED_K // 4
 
+NVFP4_SHIFT = 2.0**7  # the most by which float16 lets an e4m3 scale be multiplied
+
 _NAN = 255
+_E4M3_NAN = 0x7F
 
 # A thread's weights are 4 in every 16 along K for an 8-bit wgmma, and 2 in every 8 for a 16-bit one.
 _FOR_8_BITS = Tiling(rows=(STRIP_ROWS,), columns=(2, 2, 4, 2), order=(0, 3, 1, 2, 4))
@@ -34,11 +39,12 @@ _FOR_16_BITS = Tiling(rows=(STRIP_ROWS,), columns=(2, 4, 4), order=(0, 3, 1, 2))
 _UNMOVED = tuple(range(32))
 _SIGNS_IN_BYTE_ORDER = tuple(bit if bit % 4 < 3 else bit // 4 % 4 * 8 + 7 - bit // 16 * 4 for bit in range(32))
 _PAIRS_IN_HALVES = tuple(bit // 8 * 4 + bit % 4 + bit // 4 % 2 * 16 for bit in range(32))
-_BF16_FIELDS = tuple(
-    16 * half + bit
-    for fields in ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 13), (9, 10, 11, 14))
-    for half in (0, 1)
-    for bit in fields
+_BF16_FIELDS, _FP16_FIELDS = (
+    tuple(16 * half + bit for fields in pairs for half in (0, 1) for bit in fields)
+    for pairs in (
+        ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 13), (9, 10, 11, 14)),
+        ((9, 10, 11, 15), (6, 7, 8, 12), (3, 4, 5, 13), (0, 1, 2, 14)),
+    )
 )
 
 
@@ -89,6 +95,74 @@ class Int4Strips(Layout):
         return self.tiling.unshuffle(tiles, plain), scale
 
 
+def _padded_rows(shape: Sequence[int]) -> int:
+    return STRIP_ROWS * ceil_div(shape[-2], STRIP_ROWS)
+
+
+def _transposed_bytes(entries: torch.Tensor) -> torch.Tensor:
+    return entries.mT.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+@dataclass(frozen=True)
+class GroupedInt4Strips(Int4Strips):
+    """A K tile has up to four scales for each row, too many for threads to load, so they are laid out for TMA."""
+
+    def holds(self, format: Format) -> bool:
+        return format.element == "int4" and format.block in ((1, 32), (1, 64)) and not format.zero_point
+
+    def stored_shapes(self, format: Format, shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+        return super().stored_shapes(format, shape)[0], (
+            *shape[:-2],
+            format.scale_shape(shape)[-1],
+            _padded_rows(shape),
+        )
+
+    def pack(
+        self, data: torch.Tensor, scale: torch.Tensor, format: Format, shape: Sequence[int]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        entries = torch.nn.functional.pad(scale, (0, 0, 0, -shape[-2] % STRIP_ROWS))
+        return super().pack(data, scale, format, shape)[0], entries.mT.contiguous()
+
+    def unpack(
+        self, data: torch.Tensor, scale: torch.Tensor, format: Format, shape: Sequence[int]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return super().unpack(data, scale, format, shape)[0], scale[..., : shape[-2]].mT.contiguous()
+
+
+@dataclass(frozen=True)
+class Nvfp4Strips(Int4Strips):
+    """A scale's byte is the exponent and top three fraction bits of `scale * NVFP4_SHIFT` as a float16.
+
+    Unlike e4m3, that has no subnormals, so a shift makes a multiplier of it. It has no sign and no NaN.
+    """
+
+    def holds(self, format: Format) -> bool:
+        return format == "nvfp4"
+
+    def stored_shapes(self, format: Format, shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+        scale = (*shape[:-2], ceil_div(2 * shape[-1], PACKED_K), 4 * _padded_rows(shape))
+        return super().stored_shapes(format, shape)[0], scale
+
+    def pack(
+        self, data: torch.Tensor, scale: torch.Tensor, format: Format, shape: Sequence[int]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if (misfits := (scale >= _E4M3_NAN).any(-1)).any():
+            row = int(misfits.flatten().nonzero()[0])
+            raise DoesNotFitError(f"row {row} has a negative or NaN scale, which layout {self.name!r} cannot hold")
+        shifted = scale.view(torch.float8_e4m3fn).to(torch.float16) * NVFP4_SHIFT
+        codes = (shifted.view(torch.int16) >> 7).to(torch.uint8)
+        codes = torch.nn.functional.pad(codes, (0, -scale.shape[-1] % 4, 0, -shape[-2] % STRIP_ROWS))
+        words = codes.reshape(-1).view(torch.int32).view(*codes.shape[:-1], -1)
+        return super().pack(data, scale, format, shape)[0], _transposed_bytes(words)
+
+    def unpack(
+        self, data: torch.Tensor, scale: torch.Tensor, format: Format, shape: Sequence[int]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        codes = _transposed_bytes(scale.view(torch.int32)[..., : shape[-2]])[..., : format.scale_shape(shape)[-1]]
+        values = (codes.to(torch.int16) << 7).view(torch.float16) / NVFP4_SHIFT
+        return super().unpack(data, scale, format, shape)[0], values.to(torch.float8_e4m3fn).view(torch.uint8)
+
+
 @dataclass(frozen=True)
 class Mxfp4Strips(Int4Strips):
     """For dequantization through an e4m3 table, which holds an e2m1 value times 2^-5 to 2^6.
@@ -109,7 +183,7 @@ class Mxfp4Strips(Int4Strips):
         return bases, (greatest - bases < 12) & (bases + self.factor_bias <= 127) & (greatest != _NAN)
 
     def stored_shapes(self, format: Format, shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
-        scale = (*shape[:-2], ceil_div(shape[-1], PACKED_K) + 1, 4 * STRIP_ROWS * ceil_div(shape[-2], STRIP_ROWS))
+        scale = (*shape[:-2], ceil_div(shape[-1], PACKED_K) + 1, 4 * _padded_rows(shape))
         return super().stored_shapes(format, shape)[0], scale
 
     def pack(
@@ -138,10 +212,6 @@ class Mxfp4Strips(Int4Strips):
         return super().unpack(data, scale, format, shape)[0], (offsets + bases[..., None]).to(torch.uint8)
 
 
-def _transposed_bytes(words: torch.Tensor) -> torch.Tensor:
-    return words.mT.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-
-
 @dataclass(frozen=True)
 class WideMxfp4Strips(Mxfp4Strips):
     """For dequantization to bf16, where the offset is the exponent field of a multiplier of the value times 2^-126.
@@ -163,5 +233,13 @@ MXFP4_FOR_FP16 = Mxfp4Strips("sm90_mxfp4_fp16", _FOR_16_BITS, _SIGNS_IN_BYTE_ORD
 MXFP4_FOR_BF16 = WideMxfp4Strips("sm90_mxfp4_bf16", _FOR_16_BITS, _BF16_FIELDS)
 INT4_FOR_FP8 = Int4Strips("sm90_int4_fp8", _FOR_8_BITS, _UNMOVED)
 INT4_FOR_16_BITS = Int4Strips("sm90_int4_16bit", _FOR_16_BITS, _PAIRS_IN_HALVES)
+GROUPED_INT4_FOR_FP8 = GroupedInt4Strips("sm90_int4_grouped_fp8", _FOR_8_BITS, _UNMOVED)
+GROUPED_INT4_FOR_16_BITS = GroupedInt4Strips("sm90_int4_grouped_16bit", _FOR_16_BITS, _PAIRS_IN_HALVES)
+NVFP4_FOR_BF16 = Nvfp4Strips("sm90_nvfp4_bf16", _FOR_16_BITS, _BF16_FIELDS)
+NVFP4_FOR_FP16 = Nvfp4Strips("sm90_nvfp4_fp16", _FOR_16_BITS, _FP16_FIELDS)
 
-LAYOUTS = (MXFP4_FOR_FP8, MXFP4_FOR_FP16, MXFP4_FOR_BF16, INT4_FOR_FP8, INT4_FOR_16_BITS)
+GROUPED_INT4 = (GROUPED_INT4_FOR_FP8.name, GROUPED_INT4_FOR_16_BITS.name)
+LAYOUTS = (
+    *(MXFP4_FOR_FP8, MXFP4_FOR_FP16, MXFP4_FOR_BF16, NVFP4_FOR_BF16, NVFP4_FOR_FP16),
+    *(INT4_FOR_FP8, INT4_FOR_16_BITS, GROUPED_INT4_FOR_FP8, GROUPED_INT4_FOR_16_BITS),
+)

@@ -1,7 +1,8 @@
 """Dequantization in registers: from a weight's stored elements to the type that wgmma multiplies.
 
 A PTX program turns one word of `weight_layouts` into two registers of e4m3, or four of 16-bit elements. It reads
-`word`, and for MXFP4 the block's `offset`, and writes `out0` and so on.
+`word` and `extra`, which has the word's scales or its zero point, and writes `out0` and so on. ptxas shares whatever
+the words of a row compute alike.
 """
 
 from triton.experimental import gluon
@@ -9,12 +10,13 @@ from triton.experimental.gluon import language as gl
 
 from narrowgemm_triton.device.elements import decode
 
-from ..ptx.fragments import K_TILE, WARPGROUP_ROWS, join_four, operand_layout
+from ..ptx.fragments import K_TILE, WARPGROUP_ROWS, operand_layout, stacked
+from ..traits import Traits
 
 WORD_K = gl.constexpr(32)  # elements along K in the words of a quad of threads
 
 # The offset makes a table of the eight magnitudes as e4m3, and prmt looks up four at a time.
-_MXFP4_TO_E4M3 = """
+_MXFP4_TO_E4M3 = gl.constexpr("""
     mad.lo.u32 a, offset, 0x08080800, 0x14100800;
     mad.lo.u32 b, offset, 0x08080808, 0x24201C18;
     and.b32 c, word, 0x77777777;
@@ -24,77 +26,153 @@ _MXFP4_TO_E4M3 = """
     prmt.b32 d, a, b, c;
     shl.b32 c, word, 4;
     lop3.b32 out1, d, c, 0x80808080, 0xF8;
-"""
+""")
 
-_E4M3_TO_FLOAT16 = """
+_E4M3_TO_FLOAT16 = gl.constexpr("""
     .reg .b16 pair<4>;
     mov.b32 {pair0, pair1}, out0;
     mov.b32 {pair2, pair3}, out1;
-""" + "".join(f"cvt.rn.f16x2.e4m3x2 out{i}, pair{i};" for i in range(4))
+    cvt.rn.f16x2.e4m3x2 out0, pair0;
+    cvt.rn.f16x2.e4m3x2 out1, pair1;
+    cvt.rn.f16x2.e4m3x2 out2, pair2;
+    cvt.rn.f16x2.e4m3x2 out3, pair3;
+""")
 
-# An e2m1 in a bf16's sign bit and bits 8 to 6 stands for its value times 2^-126.
-_MXFP4_TO_BFLOAT16 = """
+# An e2m1 in a bf16's sign bit and bits 8 to 6 stands for its value times 2^-126. Multiplying by a sum of two powers
+# of two shifts a magnitude and its sign by different distances at once.
+_E2M1_TO_BFLOAT16 = gl.constexpr("""
     and.b32 out0, word, 0x81C081C0;
     shl.b32 a, word, 3;
     and.b32 out1, a, 0x81C081C0;
-    shl.b32 a, word, 6;
-    shl.b32 b, word, 2;
-    and.b32 a, a, 0x01C001C0;
-    lop3.b32 out2, a, b, 0x80008000, 0xF8;
+    and.b32 a, word, 0x20072007;
+    mul.lo.u32 a, a, 0x44;
+    and.b32 out2, a, 0x81C081C0;
     shr.u32 a, word, 3;
     shl.b32 b, word, 1;
     and.b32 a, a, 0x01C001C0;
     lop3.b32 out3, a, b, 0x80008000, 0xF8;
-    mul.lo.u32 c, offset, 0x00800080;
-""" + "".join(f"mul.rn.bf16x2 out{i}, out{i}, c;" for i in range(4))
+""")
+
+# In a float16's sign bit and bits 11 to 9, it stands for its value times 2^-14.
+_E2M1_TO_FLOAT16 = gl.constexpr("""
+    and.b32 out0, word, 0x8E008E00;
+    shl.b32 a, word, 3;
+    and.b32 out1, a, 0x8E008E00;
+    and.b32 a, word, 0x20382038;
+    mul.lo.u32 a, a, 0x44;
+    and.b32 out2, a, 0x8E008E00;
+    and.b32 a, word, 0x40074007;
+    mul.lo.u32 a, a, 0x202;
+    and.b32 out3, a, 0x8E008E00;
+""")
 
 # prmt gives 0 for a selector of 8 or more while the table's bytes are below 0x80. So one lookup serves the
 # positive weights and another, of halved codes, the negative ones.
-_INT4_TO_E4M3 = "xor.b32 a, word, 0x88888888; mov.b32 b, word;" + "".join(
-    f"""
+_INT4_TO_E4M3 = gl.constexpr("""
+    xor.b32 a, word, 0x88888888;
+    prmt.b32 c, 0x44403800, 0x4E4C4A48, word;
+    prmt.b32 d, 0x65666768, 0x5C606264, a;
+    mad.lo.u32 out0, d, 2, c;
+    shr.u32 a, a, 16;
+    shr.u32 b, word, 16;
     prmt.b32 c, 0x44403800, 0x4E4C4A48, b;
     prmt.b32 d, 0x65666768, 0x5C606264, a;
-    mad.lo.u32 out{i}, d, 2, c;
-    shr.u32 a, a, 16;
-    shr.u32 b, b, 16;"""
-    for i in range(2)
-)
-
-
-def _int4_to_16_bits(biased_zero: str, type: str) -> str:
-    """Under this exponent a unit in the last place is 1, so the flipped nibble is an exact addend."""
-    return f"mov.b32 b, {biased_zero};" + "".join(
-        f"shr.u32 a, word, {4 * i}; lop3.b32 a, a, 0x000F000F, b, 0x6A; sub.rn.{type} out{i}, a, b;" for i in range(4)
-    )
-
-
-_PROGRAMS = {
-    ("e2m1", 1): _MXFP4_TO_E4M3,
-    ("e2m1", "float16"): _MXFP4_TO_E4M3 + _E4M3_TO_FLOAT16,
-    ("e2m1", "bfloat16"): _MXFP4_TO_BFLOAT16,
-    ("int4", 1): _INT4_TO_E4M3,
-    ("int4", "float16"): _int4_to_16_bits("0x64086408", "f16x2"),
-    ("int4", "bfloat16"): _int4_to_16_bits("0x43084308", "bf16x2"),
-}
+    mad.lo.u32 out1, d, 2, c;
+""")
 
 
 @gluon.constexpr_function
-def _program(a_type: str, b_type: str, b_bytes: int, word: int) -> str:
-    """The outputs come first among its operands, then the word, then the row's four offsets."""
-    count = 2 * b_bytes
-    start = f"mov.b32 word, ${count}; prmt.b32 offset, ${count + 1}, 0, {0x4440 + word};"
+def _times_halves(halves: str, type: str) -> str:
+    """Multiply each output by the half of `c` that `halves` names for it: "l" for the low one, or "h"."""
+    spread = "{ .reg .b16 l, h; mov.b32 {l, h}, c;"
+    products = (f"mov.b32 d, {{{half}, {half}}}; mul.rn.{type} out{i}, out{i}, d;" for i, half in enumerate(halves))
+    return spread + "".join(products) + "}"
+
+
+@gluon.constexpr_function
+def _byte_pair(index: int) -> str:
+    """The low or the high two bytes of `extra`, in the two halves of `c`."""
+    return f"prmt.b32 c, extra, 0, {0x4342 if index % 2 else 0x4140};"
+
+
+@gluon.constexpr_function
+def _mxfp4(b_type: str, word: int) -> str:
+    """`extra` has an offset byte for each of the four words."""
+    if b_type == "bfloat16":
+        multipliers = _byte_pair(word // 2) + "shl.b32 c, c, 7;"
+        return _E2M1_TO_BFLOAT16.value + multipliers + _times_halves(4 * "lh"[word % 2], "bf16x2")
+    program: str = f"prmt.b32 offset, extra, 0, {0x4440 + word};" + _MXFP4_TO_E4M3.value
+    return program + _E4M3_TO_FLOAT16.value if b_type == "float16" else program
+
+
+@gluon.constexpr_function
+def _nvfp4(b_type: str, word: int) -> str:
+    """`extra` has the scale bytes of two words. The products are the weights over `NVFP4_SHIFT`, exactly."""
+    if b_type == "float16":
+        return _E2M1_TO_FLOAT16.value + _byte_pair(word) + "shl.b32 c, c, 7;" + _times_halves("llhh", "f16x2")
+    # Raising the exponents makes 2^97 of a zero scale. Taking that off again is too little to change any other.
+    multipliers = "mad.lo.u32 c, c, 16, 0x70007000; mov.b32 d, 0x70007000; sub.rn.bf16x2 c, c, d;"
+    return _E2M1_TO_BFLOAT16.value + _byte_pair(word) + multipliers + _times_halves("llhh", "bf16x2")
+
+
+@gluon.constexpr_function
+def _int4_to_16_bits(b_type: str, zero_point: bool) -> str:
+    """Each nibble is laid in the fraction of a float where its lowest bit counts 1, and that float's bias is taken off.
+
+    The bias includes the 8 that flipping the nibble's sign bit adds, and any zero point, in the low half of `extra`.
+    """
+    if b_type == "float16":  # which has room for two nibbles, so one shift serves all four
+        type, places = "f16x2", [(0, 0, 0x6408), (0, 4, 0x5480), (8, 0, 0x6408), (8, 4, 0x5480)]
+    elif zero_point:  # a bias of 72 stays exact with any int8, where one of 136 would not
+        type, places = "bf16x2", [(4 * i - 1, 1, 0x4290) for i in range(4)]
+    else:
+        type, places = "bf16x2", [(4 * i, 0, 0x4308) for i in range(4)]
+    program = "prmt.b32 c, extra, 0, 0x1010;" * zero_point
+    for i in range(4):
+        shift, bit, bias = places[i]
+        program += f"shr.u32 a, word, {shift};" if shift >= 0 else f"shl.b32 a, word, {-shift};"
+        program += f"mov.b32 b, {bias * 0x10001}; lop3.b32 a, a, {0x000F000F << bit}, b, 0x6A;"
+        program += f"add.rn.{type} b, b, c;" * zero_point + f"sub.rn.{type} out{i}, a, b;"
+    return program
+
+
+@gluon.constexpr_function
+def _program(traits: Traits, word: int) -> str:
+    """The outputs come first among its operands, then `word`, then `extra`."""
+    if traits.a_type == "e2m1":
+        body = (_mxfp4 if traits.packed_scales.stored_as == "e8m0" else _nvfp4)(traits.b_type, word)
+    elif traits.b_bytes == 1:
+        body = _INT4_TO_E4M3.value
+    else:
+        body = _int4_to_16_bits(traits.b_type, traits.zero_points)
+    if traits.rounds_weights:
+        body += "cvt.rn.bf16x2.f32 c, extra, extra;" + _times_halves("llll", "bf16x2")
+    count = 2 * traits.b_bytes
+    start = f"mov.b32 word, ${count}; mov.b32 extra, ${count + 1};"
     end = "".join(f"mov.b32 ${i}, out{i};" for i in range(count))
-    program = _PROGRAMS[a_type, b_type if b_bytes == 2 else 1]
-    return "{ .reg .b32 word, offset, a, b, c, d, out<4>;" + start + program + end + "}"
+    return "{ .reg .b32 word, extra, offset, a, b, c, d, out<4>;" + start + body + end + "}"
 
 
 @gluon.jit
-def dequantize_word(words: gl.tuple, scales: gl.tuple, WORD: gl.constexpr, TRAITS: gl.constexpr) -> gl.tuple:
-    """One of a K tile's four words: two registers of [row, thread of the quad] for each wgmma that takes it."""
-    PROGRAM: gl.constexpr = _program(TRAITS.a_type, TRAITS.b_type, TRAITS.b_bytes, WORD)
+def dequantize_word(
+    words: gl.tuple, scales: gl.tuple, zero_points: gl.tuple, WORD: gl.constexpr, TRAITS: gl.constexpr
+) -> gl.tuple:
+    """One of a K tile's four words: two registers of [row, thread of the quad] for each wgmma that takes it.
+
+    The rows' packed `scales` and their `zero_points` each have entries that share the K tile evenly.
+    """
+    PROGRAM: gl.constexpr = _program(TRAITS, WORD)
     COUNT: gl.constexpr = 2 * TRAITS.b_bytes
-    arguments = [words[WORD], scales[0][:, None] if len(scales) > 0 else words[WORD]]
-    return gl.inline_asm_elementwise(PROGRAM, "=r," * COUNT + "r,r", arguments, (gl.int32,) * COUNT, False, 1)
+    SCALE: gl.constexpr = TRAITS.packed_scales.stored_as
+    word = words[WORD]
+    if TRAITS.zero_points:
+        ROWS: gl.constexpr = gl.SliceLayout(1, word.type.layout)
+        extra = gl.convert_layout(zero_points[WORD * len(zero_points) // 4], ROWS, assert_trivial=True)[:, None]
+    elif TRAITS.rounds_weights:
+        extra = decode(scales[WORD * len(scales) // 4], SCALE).to(gl.int32, bitcast=True)[:, None]
+    else:
+        extra = scales[WORD * len(scales) // 4][:, None] if TRAITS.packed_scales.folded else word
+    return gl.inline_asm_elementwise(PROGRAM, "=r," * COUNT + "r,r", [word, extra], (gl.int32,) * COUNT, False, 1)
 
 
 @gluon.jit
@@ -108,7 +186,7 @@ def upcast_bytes(
     if TRAITS.rows.place == "folded":
         blocks = values.reshape([WARPGROUP_ROWS, 4, 32])
         codes = gl.convert_layout(
-            join_four(scales).reshape([WARPGROUP_ROWS, 4]), gl.SliceLayout(2, blocks.type.layout), assert_trivial=True
+            stacked(scales).reshape([WARPGROUP_ROWS, 4]), gl.SliceLayout(2, blocks.type.layout), assert_trivial=True
         )
         values = (blocks * decode(codes, "e8m0")[:, :, None]).reshape([WARPGROUP_ROWS, K_TILE])
     values = values.to(gl.float16 if TRAITS.b_type == "float16" else gl.bfloat16)

@@ -5,7 +5,7 @@ Decode has one, `multiply_stage`. Prefill has five, which `multiply_k_tiles` pic
     direct      wgmma adds into the accumulator
     promoted    a partial accumulator is added on after every few K tiles
     turns       likewise for a tile too wide for that: its two panels take turns in one partial accumulator
-    stepwise    a partial accumulator is scaled and added on after every K tile
+    stepwise    a partial accumulator is scaled and added on after every scale group
     leapfrog    likewise for a narrow tile: one partial accumulator is added while another multiplies
 """
 
@@ -20,7 +20,7 @@ from ..ptx.fragments import K_TILE, WARPGROUP_ROWS, slice_columns, zero_chunks
 from ..ptx.pipeline import Pipeline, PipelineState, address_of, advance, consumer_release, consumer_wait
 from .dequant import WORD_K
 from .operand_a import BuffersA, decode_operand, prefill_operand, read_slot
-from .scales import BATCH, ScaleBatch, Scales, columns_at, load_batch, promote, rows_at
+from .scales import BATCH, ColumnCodes, ScaleBatch, Scales, columns_at, dequant_codes_at, load_batch, promote, rows_at
 from .scheduler import Tile
 
 
@@ -29,6 +29,18 @@ class Stages(NamedTuple):
 
     pipeline: Pipeline
     a: BuffersA
+
+
+@gluon.jit
+def _promote_all(
+    accumulator: gl.tensor, partials: gl.tuple, rows: gl.tuple, columns: ColumnCodes, TRAITS: gl.constexpr
+) -> tuple[gl.tensor, gl.tuple]:
+    """Wait for a K tile's partial accumulators in decode, and add them on."""
+    finished = hopper.warpgroup_mma_wait(0, partials)
+    partials = (finished,) if len(partials) == 1 else finished
+    for group in gl.static_range(len(partials)):
+        accumulator = promote((accumulator,), (partials[group],), rows, columns, group, 0, TRAITS)[0]
+    return accumulator, partials
 
 
 @gluon.jit
@@ -41,21 +53,33 @@ def multiply_stage(
     A stage is at most 512 of K, so an fp8 partial accumulator never covers more.
     """
     K_TILES: gl.constexpr = b_buffers.shape[2] // K_TILE
+    GROUPS: gl.constexpr = TRAITS.partials
+    DEPTH: gl.constexpr = K_TILE // GROUPS
     DIRECT: gl.constexpr = TRAITS.accumulation == "direct"
-    partial = accumulator if DIRECT else gl.zeros_like(accumulator)
-    last_rows: gl.tuple = ()
+    partials = (accumulator if DIRECT else gl.zeros_like(accumulator),) * GROUPS
+    rows: gl.tuple = ()
     columns: gl.tuple = ()
     for k_tile in gl.static_range(K_TILES):
-        b, rows = b_buffers.index(stage).slice(k_tile * K_TILE, K_TILE, 1), rows_at(batch, k_tile)
-        a = decode_operand(a_buffers, read_slot(a_buffers, stage, k_tile, TRAITS), k_tile, rows, b, TRAITS)
+        held, codes = read_slot(a_buffers, stage, k_tile, TRAITS), dequant_codes_at(batch, k_tile, TRAITS)
+        next_rows = rows_at(batch, held, k_tile, TRAITS)
+        a: gl.tuple = ()
+        b: gl.tuple = ()
+        for group in gl.static_range(GROUPS):
+            b += (b_buffers.index(stage).slice(k_tile * K_TILE + group * DEPTH, DEPTH, 1),)
+            a += (decode_operand(a_buffers, held, k_tile, codes, group * DEPTH, b[group], TRAITS),)
         if TRAITS.accumulation == "scaled" and k_tile > 0:
-            partial = hopper.warpgroup_mma_wait(0, [partial])
-            accumulator = promote((accumulator,), (partial,), last_rows, columns, 0, TRAITS)[0]
+            accumulator, partials = _promote_all(accumulator, partials, rows, columns, TRAITS)
         adds = DIRECT or (TRAITS.accumulation == "promoted" and k_tile > 0)
-        partial = hopper.warpgroup_mma(a, b.permute([1, 0]), partial, use_acc=adds, is_async=True)
-        last_rows, columns = rows, columns_at(batch, k_tile, tile, TRAITS)
-    partial = hopper.warpgroup_mma_wait(0, [partial])
-    return partial if DIRECT else promote((accumulator,), (partial,), last_rows, columns, 0, TRAITS)[0]
+        started: gl.tuple = ()
+        for group in gl.static_range(GROUPS):
+            transposed = b[group].permute([1, 0])
+            started += (hopper.warpgroup_mma(a[group], transposed, partials[group], use_acc=adds, is_async=True),)
+        partials, rows, columns = started, next_rows, columns_at(batch, k_tile, tile, TRAITS)
+    if DIRECT:
+        accumulator = hopper.warpgroup_mma_wait(0, partials)
+    else:
+        accumulator, partials = _promote_all(accumulator, partials, rows, columns, TRAITS)
+    return accumulator
 
 
 @gluon.jit
@@ -79,10 +103,10 @@ def _wait_and_read(
 
 @gluon.jit
 def _operand(
-    stages: Stages, held: gl.tuple, scales: gl.tuple, FIRST: gl.constexpr, DEPTH: gl.constexpr,
+    stages: Stages, held: gl.tuple, codes: gl.tuple, FIRST: gl.constexpr, DEPTH: gl.constexpr,
     WARPGROUP: gl.constexpr, TRAITS: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    return held if TRAITS.a_is_direct else prefill_operand(stages.a, held, WARPGROUP, scales, FIRST, DEPTH, TRAITS)
+    return held if TRAITS.a_is_direct else prefill_operand(stages.a, held, WARPGROUP, codes, FIRST, DEPTH, TRAITS)
 
 
 @gluon.jit
@@ -141,12 +165,12 @@ def _promoted(
     rest, partial = count % K_TILES, total
     for left in range(count, rest, -K_TILES):
         state, held, partial = _chain(stages, state, held, partial, False, left > K_TILES, K_TILES, WARPGROUP, TRAITS)
-        total = promote(total, partial, (), (), 0, TRAITS)
+        total = promote(total, partial, (), (), 0, 0, TRAITS)
     if rest > 0:
         partial = zero_chunks(TRAITS.width, TRAITS)
         for left in range(rest, 0, -1):
             state, held, partial = _chain(stages, state, held, partial, True, left > 1, 1, WARPGROUP, TRAITS)
-        total = promote(total, partial, (), (), 0, TRAITS)
+        total = promote(total, partial, (), (), 0, 0, TRAITS)
     return state, total
 
 
@@ -174,7 +198,7 @@ def _take_turns(
         partial = wgmma.finish(partial)
         if panel == 1:
             consumer_release(pipeline, state, K_TILES - 1)
-        added += promote(slice_columns(total, panel * WIDTH, WIDTH), partial, (), (), 0, TRAITS)
+        added += promote(slice_columns(total, panel * WIDTH, WIDTH), partial, (), (), 0, 0, TRAITS)
     return advance(pipeline, state, K_TILES), added, partial
 
 
@@ -199,10 +223,13 @@ def _stepwise(
 ) -> tuple[PipelineState, gl.tuple]:  # fmt: skip
     """For want of registers, a wide tile goes in two panels. Scales and the next stage are read while a wgmma runs.
 
-    The next K tile is not dequantized then, because ptxas serializes a wgmma whose operand crosses an iteration.
+    So is the next scale group dequantized, but not the next K tile, because ptxas serializes a wgmma whose operand
+    crosses an iteration.
     """
     PANELS: gl.constexpr = 2 if TRAITS.width > 192 else 1
     WIDTH: gl.constexpr = TRAITS.width // PANELS
+    GROUPS: gl.constexpr = TRAITS.partials
+    DEPTH: gl.constexpr = K_TILE // GROUPS
     # Wider tiles of 16-bit operands have no registers for the next K tile's words.
     READS_AHEAD: gl.constexpr = TRAITS.packed and (TRAITS.b_bytes == 1 or TRAITS.width <= 144)
     pipeline = stages.pipeline
@@ -213,28 +240,33 @@ def _stepwise(
     for first in range(begin, end, BATCH):
         batch, next_batch = next_batch, load_batch(scales, tile, first + BATCH, total, TRAITS)
         for k_tile in range(first, gl.minimum(first + BATCH, end)):
-            rows = rows_at(batch, k_tile - first) if TRAITS.rows.place == "folded" else ()
+            codes = dequant_codes_at(batch, k_tile - first, TRAITS)
             held = ahead if READS_AHEAD else _read(stages, state, WARPGROUP, TRAITS)
-            a, following = _operand(stages, held, rows, 0, K_TILE, WARPGROUP, TRAITS), advance(pipeline, state, 1)
-            added: gl.tuple = ()
-            for panel in gl.static_range(PANELS):
-                b = address_of(pipeline, state.stage, panel * WIDTH)
-                wgmma.await_turn(WARPGROUP)
-                partial = wgmma.start(a, b, partial, false, 0, K_TILE, TRAITS.width, TRAITS)
-                wgmma.pass_turn(WARPGROUP)
-                if panel == 0:
-                    rows = rows_at(batch, k_tile - first) if TRAITS.rows.place == "mainloop" else ()
-                    columns = columns_at(batch, k_tile - first, tile, TRAITS)
-                if panel == PANELS - 1:
-                    consumer_wait(pipeline, following, k_tile + 1 < end)
-                    if READS_AHEAD:
-                        ahead = _read(stages, following, WARPGROUP, TRAITS)
-                partial = wgmma.finish(partial)
-                if panel == PANELS - 1:
-                    consumer_release(pipeline, state, 0)
-                some = slice_columns(total, panel * WIDTH, WIDTH)
-                added += promote(some, partial, rows, columns, panel * WIDTH, TRAITS)
-            total, state = added, following
+            next_a, following = _operand(stages, held, codes, 0, DEPTH, WARPGROUP, TRAITS), advance(pipeline, state, 1)
+            for group in gl.static_range(GROUPS):
+                a = next_a
+                added: gl.tuple = ()
+                for panel in gl.static_range(PANELS):
+                    b = address_of(pipeline, state.stage, panel * WIDTH)
+                    wgmma.await_turn(WARPGROUP)
+                    partial = wgmma.start(a, b, partial, false, group * DEPTH, DEPTH, TRAITS.width, TRAITS)
+                    wgmma.pass_turn(WARPGROUP)
+                    if panel == 0 and group == 0:
+                        rows = rows_at(batch, held, k_tile - first, TRAITS)
+                        columns = columns_at(batch, k_tile - first, tile, TRAITS)
+                    if panel == PANELS - 1 and group < GROUPS - 1:
+                        next_a = _operand(stages, held, codes, (group + 1) * DEPTH, DEPTH, WARPGROUP, TRAITS)
+                    elif panel == PANELS - 1:
+                        consumer_wait(pipeline, following, k_tile + 1 < end)
+                        if READS_AHEAD:
+                            ahead = _read(stages, following, WARPGROUP, TRAITS)
+                    partial = wgmma.finish(partial)
+                    if panel == PANELS - 1 and group == GROUPS - 1:
+                        consumer_release(pipeline, state, 0)
+                    some = slice_columns(total, panel * WIDTH, WIDTH)
+                    added += promote(some, partial, rows, columns, group, panel * WIDTH, TRAITS)
+                total = added
+            state = following
     return state, total
 
 
@@ -259,10 +291,13 @@ def _leap(
             a, b = _wait_and_read(stages, here, True, WARPGROUP, TRAITS), address_of(pipeline, here.stage, 0)
             free = wgmma.start(a, b, free, wgmma.opaque_false(tile.matrix), 0, K_TILE, TRAITS.width, TRAITS)
         if k_tile > 0:
-            rows, columns = rows_at(batch, first + k_tile - 1), columns_at(batch, first + k_tile - 1, tile, TRAITS)
+            rows, columns = (
+                rows_at(batch, (), first + k_tile - 1, TRAITS),
+                columns_at(batch, first + k_tile - 1, tile, TRAITS),
+            )
             filled = wgmma.finish(filled, 1 if k_tile < K_TILES else 0)
             consumer_release(pipeline, state, k_tile - 1)
-            total = promote(total, filled, rows, columns, 0, TRAITS)
+            total = promote(total, filled, rows, columns, 0, 0, TRAITS)
         if k_tile < K_TILES:
             free, filled = filled, free
     # Each goes back to its own place, so that it keeps its registers round the loop.

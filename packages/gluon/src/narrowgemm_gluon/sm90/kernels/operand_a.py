@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from .. import weight_layouts
 from ..ptx.compat import reinterpret, tma_load
-from ..ptx.fragments import CHUNK, K_TILE, WARPGROUP_ROWS, chunks_of, join_four, operand_layout, unswizzled
+from ..ptx.fragments import CHUNK, K_TILE, WARPGROUP_ROWS, chunks_of, operand_layout, stacked, unswizzled
 from ..ptx.pdl import prefetch_rows
 from .dequant import WORD_K, dequantize_word, upcast_bytes
 from .scales import Scales
@@ -51,7 +51,7 @@ class BuffersA(NamedTuple):
 
 
 class PackedWords(NamedTuple):
-    """A K tile of 64 rows in registers: [row, thread of the quad] for each 32 along K, and the rows' scale words."""
+    """A K tile of 64 rows in registers: [row, thread of the quad] for each 32 along K, and the rows' packed scales."""
 
     words: gl.tuple
     scales: gl.tuple
@@ -66,7 +66,7 @@ def operand_a(tiles: tma.tensor_descriptor, other: tma.tensor_descriptor, matrix
 @gluon.jit
 def allocate_a(a: OperandA, STAGES: gl.constexpr, TRAITS: gl.constexpr) -> BuffersA:
     data = gl.allocate_shared_memory(a.tiles.dtype, [STAGES] + a.tiles.block_shape, a.tiles.layout)
-    if TRAITS.packed_scale_words > 0:
+    if TRAITS.packed_scales.count > 0:
         scales = gl.allocate_shared_memory(a.other.dtype, [STAGES] + a.other.block_shape, a.other.layout)
     else:
         scales = data
@@ -84,9 +84,9 @@ def load_a(
         tma_load(a.tiles, [first + tile.row // _STRIP_ROWS, 4 * k_tile, 0], full, buffers.data.index(index), wanted)
     else:
         tma_load(a.tiles, [first + tile.row, k_tile * K_TILE], full, buffers.data.index(index), wanted)
-    if TRAITS.packed_scale_words > 0:
-        matrix = gl.where(a.matrix_rows == 0, 0, tile.matrix)
-        tma_load(a.other, [matrix, k_tile, tile.row], full, buffers.scales.index(index), wanted)
+    if TRAITS.packed_scales.count > 0:
+        matrix, line = gl.where(a.matrix_rows == 0, 0, tile.matrix), k_tile * TRAITS.packed_scales.count
+        tma_load(a.other, [matrix, line, tile.row], full, buffers.scales.index(index), wanted)
 
 
 @gluon.jit
@@ -106,10 +106,12 @@ def prefetch_a(
         pitch, start, size = a.tiles.strides[0], first * K_TILE, k_tiles * K_TILE
         top, count, end = tile.row, rows, a.tiles.shape[1]
     prefetch_rows(data + (matrix * a.matrix_rows + top) * pitch + start, pitch, count, gl.minimum(size, end - start))
-    if TRAITS.packed_scale_words > 0:
-        # The row factors, at which `row_scales` points, directly follow the last K tile's block scales.
-        later, stride = a.other.shape[1] - first, a.other.strides[1]
-        prefetch_rows(row_scales - later * stride + tile.row, 4 * stride, gl.minimum(k_tiles, later), 4 * rows)
+    if TRAITS.packed_scales.count > 0:
+        COUNT: gl.constexpr = TRAITS.packed_scales.count
+        SIZE: gl.constexpr = TRAITS.packed_scales.size
+        origin = gl.where(a.matrix_rows == 0, 0, matrix) * a.other.strides[0] + first * COUNT * a.other.strides[1]
+        lines = gl.minimum(k_tiles * COUNT, a.other.shape[1] - first * COUNT)
+        prefetch_rows(scales.packed + (origin + tile.row) * SIZE, a.other.strides[1] * SIZE, lines, rows * SIZE)
     elif TRAITS.rows.place == "mainloop" and TRAITS.rows.block == 1:
         dense, stride = (scales.rows.group_stride == 1) & (k_tiles > 0), scales.rows.row_stride
         prefetch_rows(
@@ -118,20 +120,38 @@ def prefetch_a(
 
 
 @gluon.jit
+def _scale_entries(
+    buffers: gl.shared_memory_descriptor,
+    stage: gl.tensor,
+    SLOT: gl.constexpr,
+    ENTRY: gl.constexpr,
+    TRAITS: gl.constexpr,
+) -> gl.shared_memory_descriptor:
+    """One entry for each of a slot's rows. A stage is [K tile][entry][strip][row], with one K tile or one strip."""
+    STRIPS: gl.constexpr = buffers.shape[3] // _STRIP_ROWS
+    LINES: gl.constexpr = buffers.shape[2] * STRIPS
+    LINE: gl.constexpr = (SLOT // STRIPS * TRAITS.packed_scales.count + ENTRY) * STRIPS + SLOT % STRIPS
+    lines = reinterpret(buffers, buffers.dtype, [buffers.shape[0] * LINES, _STRIP_ROWS], unswizzled(1))
+    return lines.index(stage * LINES + LINE)
+
+
+@gluon.jit
 def read_slot(buffers: BuffersA, stage: gl.tensor, SLOT: gl.constexpr, TRAITS: gl.constexpr) -> gl.tuple:
     """Start on a stage's slot of 64 rows by a K tile: its `PackedWords`, or for 8-bit elements just the stage."""
     if TRAITS.packed:
         SLOTS: gl.constexpr = buffers.data.shape[1] * buffers.data.shape[2] // 4
         ALL_SLOTS: gl.constexpr = buffers.data.shape[0] * SLOTS
+        ENTRIES: gl.constexpr = TRAITS.packed_scales.count
         slot = stage * SLOTS + SLOT
         data = reinterpret(buffers.data, gl.int32, [ALL_SLOTS, 2, WARPGROUP_ROWS, 8], unswizzled(3))
         even, odd = gl.split(data.index(slot).load(_WORDS).reshape([2, WARPGROUP_ROWS, 4, 2]).permute([1, 2, 0, 3]))
         word0, word2 = gl.split(even)
         word1, word3 = gl.split(odd)
         scales: gl.tuple = ()
-        if TRAITS.packed_scale_words > 0:
-            rows = reinterpret(buffers.scales, gl.int32, [ALL_SLOTS, WARPGROUP_ROWS], unswizzled(1)).index(slot)
-            scales = (rows.load(gl.SliceLayout(1, word0.type.layout)),)
+        for i in gl.static_range(ENTRIES):
+            scales += (
+                _scale_entries(buffers.scales, stage, SLOT, i, TRAITS).load(gl.SliceLayout(1, word0.type.layout)),
+            )
         held: gl.tuple = PackedWords((word0, word1, word2, word3), scales)
     else:
         held = stage
@@ -139,17 +159,18 @@ def read_slot(buffers: BuffersA, stage: gl.tensor, SLOT: gl.constexpr, TRAITS: g
 
 
 @gluon.jit
-def _as_elements(packed: PackedWords, b: gl.shared_memory_descriptor, TRAITS: gl.constexpr) -> gl.tensor:
-    """Registers become elements only at the last moment: Triton would otherwise split and repack them."""
+def _as_elements(registers: gl.tuple, b: gl.shared_memory_descriptor, TRAITS: gl.constexpr) -> gl.tensor:
+    """Dequantized words, as an operand. They become elements only now: Triton would otherwise split and repack them."""
     BYTES: gl.constexpr = TRAITS.b_bytes
-    registers = [dequantize_word(packed.words, packed.scales, word, TRAITS) for word in (0, 1, 2, 3)]
-    words = join_four([gl.join(some[0], some[1]) if BYTES == 1 else join_four(some) for some in registers])
+    WORDS: gl.constexpr = len(registers)
+    by_word = [stacked(some) for some in registers]
+    words = stacked(by_word)
     repeated = gl.join(words, words)
     if BYTES == 1:
         repeated = gl.join(repeated, repeated)
-    repeated = repeated.reshape([WARPGROUP_ROWS, 4, 2 * BYTES, 4, 4 // BYTES]).permute([0, 3, 2, 1, 4])
+    repeated = repeated.reshape([WARPGROUP_ROWS, 4, 2 * BYTES, WORDS, 4 // BYTES]).permute([0, 3, 2, 1, 4])
     LAYOUT: gl.constexpr = operand_layout(b.shape[0], BYTES)
-    repeated = gl.convert_layout(repeated.reshape([WARPGROUP_ROWS, K_TILE]), LAYOUT, assert_trivial=True)
+    repeated = gl.convert_layout(repeated.reshape([WARPGROUP_ROWS, WORDS * WORD_K]), LAYOUT, assert_trivial=True)
     if BYTES == 1:
         bits = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [repeated], gl.uint8, True, 4)
         elements = bits.to(gl.float8e4nv, bitcast=True)
@@ -161,34 +182,40 @@ def _as_elements(packed: PackedWords, b: gl.shared_memory_descriptor, TRAITS: gl
 
 @gluon.jit
 def decode_operand(
-    buffers: BuffersA, held: gl.tuple, SLOT: gl.constexpr, scales: gl.tuple, b: gl.shared_memory_descriptor,
-    TRAITS: gl.constexpr,
+    buffers: BuffersA, held: gl.tuple, SLOT: gl.constexpr, codes: gl.tuple, FIRST: gl.constexpr,
+    b: gl.shared_memory_descriptor, TRAITS: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """What `read_slot` began, for Gluon's wgmma. In decode, a stage's slots follow one another along K."""
+    """Of what `read_slot` began, the elements from FIRST on that meet `b`, for Gluon's wgmma.
+
+    `codes` are from `dequant_codes_at`. In decode, a stage's slots follow one another along K.
+    """
     if TRAITS.packed:
-        a = _as_elements(held, b, TRAITS)
+        registers: gl.tuple = ()
+        for word in gl.static_range(FIRST // WORD_K, (FIRST + b.shape[1]) // WORD_K):
+            registers += (dequantize_word(held.words, held.scales, codes, word, TRAITS),)
+        a = _as_elements(registers, b, TRAITS)
     elif TRAITS.a_is_direct:
         a = buffers.data.index(held).slice(SLOT * K_TILE, K_TILE, 1)
     else:
-        a = upcast_bytes(buffers.data.index(held).slice(SLOT * K_TILE, K_TILE, 1), scales, b.shape[0], TRAITS)
+        a = upcast_bytes(buffers.data.index(held).slice(SLOT * K_TILE, K_TILE, 1), codes, b.shape[0], TRAITS)
     return a
 
 
 @gluon.jit
 def prefill_operand(
-    buffers: BuffersA, held: gl.tuple, SLOT: gl.constexpr, scales: gl.tuple,
+    buffers: BuffersA, held: gl.tuple, SLOT: gl.constexpr, codes: gl.tuple,
     FIRST: gl.constexpr, DEPTH: gl.constexpr, TRAITS: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """DEPTH elements along K of what `read_slot` began, as chunks for `wgmma.start`. Each warpgroup has a slot."""
     chunks: gl.tuple = ()
     if TRAITS.packed:
         for word in gl.static_range(FIRST // WORD_K, (FIRST + DEPTH) // WORD_K):
-            registers = dequantize_word(held.words, held.scales, word, TRAITS)
+            registers = dequantize_word(held.words, held.scales, codes, word, TRAITS)
             for i in gl.static_range(len(registers) // 2):
                 pair = gl.join(registers[2 * i], registers[2 * i + 1])
                 chunks += chunks_of(pair.reshape([WARPGROUP_ROWS, CHUNK]), TRAITS)
     else:
         tile = buffers.data.index(held).slice(SLOT * WARPGROUP_ROWS, WARPGROUP_ROWS)
-        upcast = upcast_bytes(tile if DEPTH == K_TILE else tile.slice(FIRST, DEPTH, 1), scales, CHUNK, TRAITS)
+        upcast = upcast_bytes(tile if DEPTH == K_TILE else tile.slice(FIRST, DEPTH, 1), codes, CHUNK, TRAITS)
         chunks = chunks_of(upcast.to(gl.uint16, bitcast=True), TRAITS)
     return chunks

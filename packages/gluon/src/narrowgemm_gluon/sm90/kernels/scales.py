@@ -27,10 +27,15 @@ class Strided(NamedTuple):
 
 
 class ScaleTensors(NamedTuple):
-    """A kernel's argument. `rows` are operand A's scales, and `columns` operand B's."""
+    """A kernel's argument. `rows` are operand A's scales, and `columns` operand B's.
+
+    A may also have `zero_points`, and scales that TMA loads from the bytes at `packed`.
+    """
 
     rows: Strided
     columns: Strided
+    zero_points: gl.tuple
+    packed: gl.tensor
 
 
 class Scales(NamedTuple):
@@ -38,13 +43,16 @@ class Scales(NamedTuple):
 
     rows: Strided
     columns: Strided
+    zero_points: gl.tuple
+    packed: gl.tensor
     k: gl.tensor
 
 
 class ScaleBatch(NamedTuple):
-    """The stored codes for BATCH K tiles, spread over the lanes. `rows_at` and `columns_at` pick out one K tile's."""
+    """The stored codes for BATCH K tiles, spread over the lanes. The functions `*_at` pick out one K tile's."""
 
     rows: gl.tuple
+    zero_points: gl.tuple
     columns: gl.tuple
 
 
@@ -64,7 +72,7 @@ class OutputScales(NamedTuple):
 
 @gluon.jit
 def scales_of(tensors: ScaleTensors, k: gl.tensor) -> Scales:
-    return Scales(tensors.rows, tensors.columns, k)
+    return Scales(tensors.rows, tensors.columns, tensors.zero_points, tensors.packed, k)
 
 
 @gluon.jit
@@ -103,6 +111,22 @@ def _lane() -> gl.tensor:
 
 
 @gluon.jit
+def _load_groups(
+    tensor: Strided, tile: Tile, first: gl.tensor, k: gl.tensor, like: gl.tensor, SCALING: gl.constexpr
+) -> gl.tuple:
+    """The rows' codes for each group of this lane's K tile of a batch."""
+    GROUPS: gl.constexpr = SCALING.per_k_tile
+    codes: gl.tuple = ()
+    for i in gl.static_range(GROUPS):
+        group = (first + _lane() % BATCH) * GROUPS + i
+        exists = group * SCALING.group < k
+        codes += (
+            _load_codes(tensor, tile.matrix, tile.row, row_indices(like), tile.row_limit, group, exists, SCALING),
+        )
+    return codes
+
+
+@gluon.jit
 def load_batch(scales: Scales, tile: Tile, first: gl.tensor, accumulator: gl.tuple, TRAITS: gl.constexpr) -> ScaleBatch:
     """The codes for BATCH K tiles from `first` on, for an accumulator in pieces of equal width.
 
@@ -111,13 +135,13 @@ def load_batch(scales: Scales, tile: Tile, first: gl.tensor, accumulator: gl.tup
     """
     ROWS: gl.constexpr = TRAITS.rows
     COLUMNS: gl.constexpr = TRAITS.columns
-    GROUPS: gl.constexpr = ROWS.per_k_tile
     rows: gl.tuple = ()
+    zero_points: gl.tuple = ()
     columns: gl.tuple = ()
-    for i in gl.static_range(GROUPS):
-        group = (first + _lane() % BATCH) * GROUPS + i
-        exists, indices = group * ROWS.group < scales.k, row_indices(accumulator[0])
-        rows += (_load_codes(scales.rows, tile.matrix, tile.row, indices, tile.row_limit, group, exists, ROWS),)
+    if (ROWS.place == "mainloop" or ROWS.place == "folded") and TRAITS.packed_scales.count == 0:
+        rows = _load_groups(scales.rows, tile, first, scales.k, accumulator[0], ROWS)
+    if TRAITS.zero_points:
+        zero_points = _load_groups(scales.zero_points, tile, first, scales.k, accumulator[0], ROWS)
     group = first + _lane() // 4 % BATCH
     exists, limit = group * K_TILE < scales.k, tile.column_limit
     if COLUMNS.per_span:
@@ -127,7 +151,7 @@ def load_batch(scales: Scales, tile: Tile, first: gl.tensor, accumulator: gl.tup
         for i in gl.static_range(len(accumulator)):
             indices = column_indices(accumulator[0]) + i * accumulator[0].shape[1]
             columns += (_load_codes(scales.columns, tile.matrix, tile.column, indices, limit, group, exists, COLUMNS),)
-    return ScaleBatch(rows, columns)
+    return ScaleBatch(rows, zero_points, columns)
 
 
 @gluon.jit
@@ -137,9 +161,32 @@ def _from_lane(codes: gl.tensor, lane: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def rows_at(batch: ScaleBatch, k_tile: gl.tensor) -> gl.tuple:
-    """The rows' codes for each scale group in one of the batch's K tiles."""
-    return [_from_lane(codes, (_lane() & ~3) + k_tile) for codes in batch.rows]
+def _rows_from_lane(codes: gl.tuple, k_tile: gl.tensor) -> gl.tuple:
+    return [_from_lane(some, (_lane() & ~3) + k_tile) for some in codes]
+
+
+@gluon.jit
+def rows_at(batch: ScaleBatch, held: gl.tuple, k_tile: gl.tensor, TRAITS: gl.constexpr) -> gl.tuple:
+    """The rows' codes for each partial accumulator of a K tile. Packed ones are in `held`, from `read_slot`."""
+    if TRAITS.rows.place != "mainloop":
+        codes: gl.tuple = ()
+    elif TRAITS.packed_scales.count > 0:
+        codes = held.scales
+    else:
+        codes = _rows_from_lane(batch.rows, k_tile)
+    return codes
+
+
+@gluon.jit
+def dequant_codes_at(batch: ScaleBatch, k_tile: gl.tensor, TRAITS: gl.constexpr) -> gl.tuple:
+    """What dequantization needs for each scale group of a K tile: an MX scale, or a zero point as a 16-bit float."""
+    if TRAITS.zero_points:
+        TYPE: gl.constexpr = gl.float16 if TRAITS.b_type == "float16" else gl.bfloat16
+        floats = [decode(some, "int8").to(TYPE).to(gl.uint16, bitcast=True).to(gl.int32) for some in batch.zero_points]
+        codes = _rows_from_lane(floats, k_tile)
+    else:
+        codes = _rows_from_lane(batch.rows, k_tile) if TRAITS.rows.place == "folded" else ()
+    return codes
 
 
 @gluon.jit
@@ -179,9 +226,9 @@ def _add_scaled(accumulator: gl.tensor, partial: gl.tensor, factor: gl.tensor) -
 @gluon.jit
 def promote(
     accumulator: gl.tuple, partial: gl.tuple, rows: gl.tuple, columns: ColumnCodes,
-    START: gl.constexpr, TRAITS: gl.constexpr,
+    GROUP: gl.constexpr, START: gl.constexpr, TRAITS: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """`accumulator` plus `partial` under a K tile's scales, for the tile's columns from START on.
+    """`accumulator` plus `partial` under the scales of a K tile's GROUP, for the tile's columns from START on.
 
     The arithmetic is opaque to the compiler, so that it stays ahead of the next wgmma into `partial`.
     """
@@ -192,7 +239,7 @@ def promote(
     ALIGNMENT: gl.constexpr = TRAITS.span_alignment
     row = gl.full(accumulator[0].shape, 1.0, gl.float32, LAYOUT)
     if ROWS.place == "mainloop":
-        row *= gl.convert_layout(_decoded(rows[0], ROWS), gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]
+        row *= gl.convert_layout(_decoded(rows[GROUP], ROWS), gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]
     if COLUMNS.per_span:
         by_span = [row * _decoded(code, COLUMNS) for code in columns.codes]
     added: gl.tuple = ()
@@ -254,6 +301,8 @@ def apply_output_scales(
     ROWS: gl.constexpr = TRAITS.rows
     COLUMNS: gl.constexpr = TRAITS.columns
     y, last = accumulator.to(gl.float32), 1.0
+    if TRAITS.accumulator_factor != 1:
+        y *= TRAITS.accumulator_factor
     column: gl.tensor = _decoded(codes.columns, COLUMNS) if COLUMNS.place == "epilogue" else 1.0
     if ROWS.place == "epilogue" and COLUMNS.place == "epilogue":
         # An extreme row scale is applied in two parts, so that only a true overflow gives infinity.

@@ -10,7 +10,7 @@ from .scales import Strided
 
 ROWS = gl.constexpr(8)
 COLUMNS = gl.constexpr(512)
-_RUN = gl.constexpr(8)  # a thread's elements in a row: one store, and part of one MX block, so threads trade nothing
+_RUN = gl.constexpr(8)  # a thread's elements in a row: one store, and part of one block, so threads trade nothing
 
 
 @gluon.jit
@@ -26,9 +26,11 @@ def _indices(LENGTH: gl.constexpr) -> gl.tuple:
 def upcast_activations(
     data: gl.tensor, strides: gl.tuple, scales: Strided, out: gl.tensor,
     M: gl.tensor, K: gl.tensor, pitch: gl.tensor, CODING: gl.constexpr, CONVERT: gl.constexpr,
+    FOLD: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Into dense rows of `pitch` elements. MX scales are folded in, which bf16 holds exactly."""
+    """Into dense rows of `pitch` elements. If FOLD, block scales are multiplied in, which bf16 holds exactly."""
     ELEMENT: gl.constexpr = CODING.element
+    SCALE: gl.constexpr = CODING.scale
     PER_BYTE: gl.constexpr = CODING.per_byte
     launch_dependents()  # the GEMM that follows waits for this kernel, so it may start even before this one may
     down, across = gl.cdiv(M, ROWS), gl.cdiv(K, COLUMNS)
@@ -41,18 +43,18 @@ def upcast_activations(
     present = (top + rows < M) & (stored < K // PER_BYTE)
     rows, runs, elements = _indices(_RUN)
     rows, starts = top + rows, first + runs * _RUN
-    group = (starts // 32).to(gl.int64)
+    group = (starts // (CODING.block_columns if FOLD else 1)).to(gl.int64)
     scale = scales.pointer + (matrix * scales.matrix_stride + rows * scales.row_stride + group * scales.group_stride)
     out += (matrix * M + rows) * pitch + (starts + elements)
 
     grid_dependency_wait()
     values = gl.load(data, present, 0)
-    if CODING.scale == "e8m0":
-        factors = decode(gl.load(scale, (rows < M) & (starts < K), 0), "e8m0")
+    if FOLD:
+        factors = decode(gl.load(scale, (rows < M) & (starts < K), 0), SCALE)
     if PER_BYTE == 2:
         values = gl.join(values & 15, values >> 4).reshape(out.shape)
         values = gl.convert_layout(values, out.type.layout, assert_trivial=True)
     if CONVERT:
         values = decode(values, ELEMENT)
-        values = (values * factors if CODING.scale == "e8m0" else values).to(out.dtype.element_ty)
+        values = (values * factors if FOLD else values).to(out.dtype.element_ty)
     gl.store(out, values.to(out.dtype.element_ty, bitcast=True), (rows < M) & (starts + elements < pitch))

@@ -80,6 +80,12 @@ def chunks_of(whole: gl.tensor, TRAITS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def join_four(parts: gl.tuple) -> gl.tensor:
-    """Four like tensors as one, with two more axes that count them in order."""
-    return gl.join(gl.join(parts[0], parts[2]), gl.join(parts[1], parts[3]))
+def stacked(parts: gl.tuple) -> gl.tensor:
+    """One, two or four like tensors as one, with a further axis for each bit of their index, the highest first."""
+    if len(parts) == 1:
+        whole = parts[0]
+    elif len(parts) == 2:
+        whole = gl.join(parts[0], parts[1])
+    else:
+        whole = gl.join(gl.join(parts[0], parts[2]), gl.join(parts[1], parts[3]))
+    return whole
