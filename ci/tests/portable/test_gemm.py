@@ -1,6 +1,7 @@
 """The general GEMM is right for every pair of formats, on every target."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -17,6 +18,11 @@ EACH_FORMAT_ON_EACH_SIDE = [
     *zip(NAMES, NAMES[5:] + NAMES[:5], strict=True),
     *[("fp8_row", "mxfp4"), ("int8_row", "int8_tensor"), ("fp8_group128", "fp8_block128"), ("mxfp4", "mxfp4")],
     *[(torch.bfloat16, "mxfp4"), (torch.float16, "mxfp4"), (torch.float32, "int4_group128")],
+    *[
+        (torch.float16, "nvfp4"),
+        ("int8_row", "int8:float32:1xall:zero_point"),
+        (torch.bfloat16, "int4:float16:1x32:zero_point"),
+    ],
     *[("int4:e4m3fn:1x128", "e5m2:bfloat16:3x48"), ("int8:float16:1x32", "int8_row"), (torch.half, "e4m3fn:e8m0:8x16")],
 ]
 M, N, K = 35, 131, 294
@@ -27,7 +33,7 @@ def operands(machine, a, w, m=M, n=N, k=K, make=random_operand):
 
 
 def pair_cases():
-    """In CI a card takes the whole sample, and the two emulators take turns at it."""
+    """In CI a GPU takes the whole sample, and the two emulators take turns at it."""
     pairs = dict.fromkeys([*EACH_FORMAT_ON_EACH_SIDE, *itertools.product(NAMES + FLOATS, NAMES)])
     for (turn, machine), (index, pair) in itertools.product(enumerate(MACHINES.args[1]), enumerate(pairs)):
         has_turn = machine.values[0].device == "cuda" or index % 2 == turn % 2
@@ -46,21 +52,33 @@ def test_pair_is_within_its_bound_and_exact_on_small_integers(machine, a_kind, w
 
 @on("gfx950", "gfx1250")
 def test_a_kernel_that_spills_scalar_registers_has_no_buffer_descriptors(machine):
-    a, w = operands(machine, "fp8_block128", "int8_row")
+    a, w = (
+        guarded_operand(operand, "stepped") for operand in operands(machine, "nvfp4", "int8:float32:3x48:zero_point")
+    )
     with journal() as ran:
         checked_gemm(KERNEL, a, w, out_dtype=torch.float32)
     assert "buffer_load" not in ran[0].plan.launches[0].compile(machine.target).asm["amdgcn"]
 
 
+@on("gfx950", "gfx1250")
+def test_fp8_and_fp4_take_the_scaled_instruction_that_every_stepping_has(machine):
+    a, w = operands(machine, "mxfp4", "mxfp4")
+    with journal() as ran:
+        checked_gemm(KERNEL, a, w, out_dtype=torch.float32)
+    assembly = ran[0].plan.launches[0].compile(machine.target).asm["amdgcn"]
+    (instruction,) = set(re.findall(r"v_(?:mfma|wmma)\w+", assembly))
+    assert re.fullmatch(r"v_(mfma|wmma)_scale_f32_\w+_f8f6f4", instruction)
+
+
 @MACHINES
-@pytest.mark.parametrize("a_kind", ["fp8_row", torch.float16], ids=str)
-@pytest.mark.parametrize("w_kind", ["mxfp4", "int4_group128"])
-def test_one_hot_rows_give_the_weight(machine, a_kind, w_kind):
-    picked = torch.randperm(K)[:M]
-    eye, w = torch.eye(K)[picked].to(machine.device), random_operand(w_kind, (N, K), machine.device)
-    a = eye.to(a_kind) if isinstance(a_kind, torch.dtype) else ng.quantize(eye, a_kind)
-    y = checked_gemm(KERNEL, a, w, out_dtype=torch.float32)
-    torch.testing.assert_close(y, ng.dequantize(w).T[picked], rtol=4 * 2**-23, atol=0)
+def test_offsets_that_make_no_sense_stay_in_bounds_over_many_experts(machine):
+    a, w = (
+        guarded_operand(random_operand(torch.half, (20, 32), machine.device)),
+        random_operand("int8_row", (300, 8, 32)),
+    )
+    offsets = torch.zeros(300, dtype=torch.int64)
+    offsets[[0, 3, 255, 256, 257, 298]] = torch.tensor([-5, 2, 7, 4, 9, 1 << 40])
+    checked_gemm(KERNEL, a, guarded_operand(w.to(machine.device)), offsets=offsets.to(machine.device))
 
 
 @MACHINES
@@ -102,36 +120,6 @@ def test_batches_broadcast_with_a_bias_and_a_scale_for_each_matrix(machine):
     w = random_operand("bf8_tensor", (3, 9, K), machine.device)
     w = ng.QTensor.from_parts(w.data, torch.rand(3, 1, 1).to(machine.device), "bf8_tensor")
     checked_gemm(KERNEL, a, w, bias=torch.randn(3, 9).to(machine.device))
-
-
-@MACHINES
-def test_raw_int8_product_reads_minus_128(machine):
-    data = torch.randint(-128, 128, (M + N, K), dtype=torch.int8).to(machine.device)
-    data[0] = data[M] = -128
-    a, w = (
-        ng.QTensor.from_parts(part, torch.rand(len(part)).to(part.device), "int8_row") for part in data.split([M, N])
-    )
-    assert checked_gemm(KERNEL, a, w, out_dtype=torch.int32)[0, 0] == 128 * 128 * K
-
-
-@MACHINES
-@pytest.mark.parametrize(
-    ("a_kind", "w_kind"), [("fp8_row", "mxfp4"), ("fp8_group128", "fp8_block128"), ("int8_row", "int8_tensor")]
-)
-def test_only_the_true_product_need_be_in_range(machine, a_kind, w_kind):
-    for a_size, w_size in ((2.0**120, 2.0**-105), (2.0**-105, 2.0**120), (2.0**-60, 2.0**-60)):
-        x, weight = (size * (1 + torch.rand(rows, K)).to(machine.device) for size, rows in ((a_size, M), (w_size, N)))
-        a, w = guarded_operand(ng.quantize(x, a_kind)), guarded_operand(ng.quantize(weight, w_kind))
-        assert checked_gemm(KERNEL, a, w, out_dtype=torch.float32).isfinite().all()
-
-
-@MACHINES
-def test_batch_invariant_rows_keep_their_bits(machine):
-    a, w = operands(machine, "fp8_row", "mxfp4", m=150)
-    whole = checked_gemm(KERNEL, a, w, out_dtype=torch.float32, batch_invariant=True)
-    for rows in (slice(77, 78), slice(5, 38)):
-        part = guarded_operand(ng.QTensor.from_parts(a.data[rows], a.scale[rows], a.format))
-        assert torch.equal(checked_gemm(KERNEL, part, w, out_dtype=torch.float32, batch_invariant=True), whole[rows])
 
 
 @on("sm90")

@@ -17,12 +17,13 @@ MX_BLOCK = tl.constexpr(32)
 
 
 class Parts(NamedTuple):
-    """An operand's tensors: each a `Strided`, or None."""
+    """An operand's tensors: each a `Strided`, or None. `columns` counts those of `data`."""
 
     data: Any
     scale: Any
     zero_point: Any
     global_scale: Any
+    columns: Any
 
 
 class Rows(NamedTuple):
@@ -42,14 +43,17 @@ def _power_of_two(scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _without_power_of_two(scale: tl.tensor) -> tl.tensor:
-    return tl.div_rn(scale, _power_of_two(scale))
+    """Exact. The power's reciprocal could be subnormal, but twice that cannot."""
+    twice_reciprocal = 0x7F800000 - _power_of_two(scale).to(tl.int32, bitcast=True)
+    return scale * twice_reciprocal.to(tl.float32, bitcast=True) * 0.5
 
 
 @triton.jit
 def load_data(rows: Rows, k: tl.tensor, FORMAT: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
     """A K tile as it is stored, with zeros past K."""
-    columns = k // FORMAT.per_byte + tl.arange(0, BK // FORMAT.per_byte).to(tl.int64)
-    inside = (columns < rows.K // FORMAT.per_byte)[None, :]
+    COLUMNS: tl.constexpr = BK // FORMAT.per_byte
+    columns = k // BK * COLUMNS + tl.arange(0, COLUMNS).to(tl.int64)
+    inside = (columns < rows.parts.columns)[None, :]
     return tl.load(addresses(rows.parts.data, rows.matrix, rows.index, columns), inside, 0)
 
 
@@ -58,7 +62,10 @@ def _load_per_run(
     part: Strided, rows: Rows, k: tl.tensor, FORMAT: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr
 ) -> tl.tensor:
     """[rows, RUNS] stored scales or zero points, for runs of elements from `k` on. Those past K repeat the last."""
-    groups = tl.minimum(k + tl.arange(0, RUNS).to(tl.int64) * RUN, rows.K - 1) // max(FORMAT.block_columns, 1)
+    if FORMAT.block_columns == 0:
+        groups = tl.zeros((RUNS,), tl.int64)
+    else:
+        groups = tl.minimum(k + tl.arange(0, RUNS).to(tl.int64) * RUN, rows.K - 1) // FORMAT.block_columns
     return tl.load(addresses(part, rows.matrix, rows.index // max(FORMAT.block_rows, 1), groups))
 
 

@@ -133,6 +133,7 @@ class GeneralGemm(GemmKernel[Tile]):
                 operand.scale and strided(f"{name}_scale", operand.scale, bits_of(operand.scale)),
                 strided(f"{name}_zero_point", operand.zero_point, torch.int8),
                 strided(f"{name}_global_scale", operand.global_scale),
+                operand.data.shape[2],
             )
 
         def vector(name: str, view: View | None) -> Pointer | None:
