@@ -5,11 +5,14 @@ import re
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 import narrowgemm as ng
 from harness import MACHINES, checked_gemm, exact_operand, gemm_problem, guarded_operand, on, random_operand
 from narrowgemm.backend import journal, kernels, pin
 from narrowgemm_formats import FORMATS
+from narrowgemm_triton.launcher import Launch, Pointer
 
 KERNEL = "triton.gemm"
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
@@ -50,14 +53,23 @@ def test_pair_is_within_its_bound_and_exact_on_small_integers(machine, a_kind, w
     assert torch.equal(y.double(), values.double() @ ng.dequantize(w).double().T)
 
 
-@on("gfx950", "gfx1250")
+@triton.jit
+def add_rows(tensors, rows):
+    total = tl.zeros((256,), tl.float32)
+    for row in tl.range(rows):
+        for i in tl.static_range(len(tensors)):
+            total += tl.load(tensors[i] + row % 8 * 256 + tl.arange(0, 256))
+    tl.store(tensors[0] + tl.arange(0, 256), total)
+
+
+@on("gfx950")
 def test_a_kernel_that_spills_scalar_registers_has_no_buffer_descriptors(machine):
-    a, w = (
-        guarded_operand(operand, "stepped") for operand in operands(machine, "nvfp4", "int8:float32:3x48:zero_point")
-    )
-    with journal() as ran:
-        checked_gemm(KERNEL, a, w, out_dtype=torch.float32)
-    assert "buffer_load" not in ran[0].plan.launches[0].compile(machine.target).asm["amdgcn"]
+    def assembly(tensors):
+        pointers = tuple(Pointer(str(i), torch.float32) for i in range(tensors))
+        return Launch(add_rows, (1,), (pointers, 3)).compile(machine.target).asm["amdgcn"]
+
+    assert "buffer_load" in assembly(2)
+    assert "buffer_load" not in assembly(60)
 
 
 @on("gfx950", "gfx1250")

@@ -101,7 +101,7 @@ class GeneralGemm(GemmKernel[Tile]):
     def rejects(self, problem: GemmProblem) -> str | None:
         if problem.w.zero_point and not problem.out.dtype.is_floating_point:
             return "its raw product has no zero points"
-        return portable_rejects(problem.target.name)
+        return portable_rejects(problem.target)
 
     def configs(self, problem: GemmProblem) -> Sequence[Tile]:
         if problem.batch_invariant:

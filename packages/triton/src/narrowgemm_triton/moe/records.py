@@ -36,7 +36,7 @@ class Route(RouteKernel[Sort]):
     def rejects(self, problem: RouteProblem) -> str | None:
         if problem.experts > _MOST_EXPERTS or math.prod(problem.slots.ids.shape) > _MOST_SLOTS:
             return f"it sorts up to {_MOST_SLOTS} slots among up to {_MOST_EXPERTS} experts"
-        return portable_rejects(problem.target.name)
+        return portable_rejects(problem.target)
 
     def configs(self, problem: RouteProblem) -> Sequence[Sort]:
         # A chunk as long as the experts are many keeps the scratch within a few words for each slot.
@@ -95,7 +95,7 @@ class Combine(CombineKernel[Columns]):
     rank = 0
 
     def rejects(self, problem: CombineProblem) -> str | None:
-        return portable_rejects(problem.target.name)
+        return portable_rejects(problem.target)
 
     def configs(self, problem: CombineProblem) -> Sequence[Columns]:
         tokens, h = problem.out.shape

@@ -21,7 +21,7 @@ class GroupQuantizer(QuantizeKernel[Tile]):
         rows, columns = problem.format.block
         if rows is None or columns is None or LONGEST_GROUP % columns or LARGEST_BLOCK % (rows * max(columns, 64)):
             return f"it finds scales for blocks whose sides are powers of two, up to {LARGEST_BLOCK} elements"
-        return portable_rejects(problem.target.name)
+        return portable_rejects(problem.target)
 
     def configs(self, problem: QuantizeProblem) -> Sequence[Tile]:
         return free_tiles(problem) if problem.format.block[0] == 1 else block_tiles(problem)
@@ -41,7 +41,7 @@ class RowQuantizer(QuantizeKernel[Tile]):
     def rejects(self, problem: QuantizeProblem) -> str | None:
         if problem.format.block != (1, None) or problem.logical_shape("out")[2] > LONGEST_ROW:
             return f"it finds one scale for each row of up to {LONGEST_ROW} elements"
-        return portable_rejects(problem.target.name)
+        return portable_rejects(problem.target)
 
     def configs(self, problem: QuantizeProblem) -> Sequence[Tile]:
         return row_tiles(problem)
@@ -63,7 +63,7 @@ class GeneralQuantizer(QuantizeKernel[Tile]):
     def rejects(self, problem: QuantizeProblem) -> str | None:
         if problem.format.global_scale and not problem.static:
             return f"dynamic nvfp4 scales are {GroupQuantizer.name}'s to find"
-        return portable_rejects(problem.target.name)
+        return portable_rejects(problem.target)
 
     def configs(self, problem: QuantizeProblem) -> Sequence[Tile]:
         return free_tiles(problem)
