@@ -20,27 +20,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import narrowgemm as ng
-from narrowgemm.nn import Scheme
 
 from .models_checks import quantized_input, stored_bytes
 from .models_smollm import MODEL, tokens
+from .models_speed import SCHEMES
 
 WINDOWS, WINDOW = 4, 1024
-BOTH = {"smoothing": 0.5, "hadamard": 32}
-SCHEMES = [
-    Scheme("mxfp4", "mxfp4"),
-    Scheme("mxfp4", "mxfp4", **BOTH),
-    Scheme("fp8_row", "mxfp4"),
-    Scheme("fp8_row", "mxfp4", **BOTH),
-    Scheme("fp8_row", "fp8_row"),
-    Scheme("fp8_group128", "fp8_block128"),
-    Scheme("int8_row", "int8_row"),
-    Scheme(None, "mxfp4"),
-    Scheme(None, "int4_group128"),
-    Scheme(None, "int4:float32:1x32:zero_point"),
-    Scheme(None, "nvfp4"),
-    Scheme("fp8_row", "int4_group128", **BOTH),
-]
 TARGETS = {(SCHEMES[0], SCHEMES[1]): 0.4, (SCHEMES[2], SCHEMES[3]): 0.6}  # the second's KL over the first's
 
 
