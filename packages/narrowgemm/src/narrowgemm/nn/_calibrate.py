@@ -71,7 +71,7 @@ def smoothing_factors(model: torch.nn.Module, schemes: Mapping[str, Scheme], cal
     sets: dict[str, list[str]] = {}
     for name in exponents:
         sets.setdefault(leaders[name], []).append(name)
-    factors = {}
+    factors: dict[str, Tensor] = {}
     for names in sets.values():
         weights = [oriented(layer, layer.weight.detach()) for layer in map(model.get_submodule, names)]  # type: ignore[operator]
         device, exponent = weights[0].device, exponents[names[0]]

@@ -10,7 +10,7 @@ from narrowgemm_reference import Gate
 
 from .._ops.moe import moe
 from .._ops.prepare import prepare_experts
-from .._tensor import experts as prepared
+from .._tensor.experts import Experts as PreparedExperts
 from .._tensor.qtensor import QTensor
 from ._float_experts import block_ids, gradients
 from ._module import QuantizedModule, autocast_type, checked_weight, float_type
@@ -105,18 +105,20 @@ class Experts(QuantizedModule):
         self.register_buffer("input_scales", scales)
 
     @property
-    def prepared(self) -> prepared.Experts:
+    def prepared(self) -> PreparedExperts:
         """What `narrowgemm.moe` and `narrowgemm.shard` take. It shares this layer's memory."""
         return self._prepared_experts(*self._held(), self.gate_up_proj.dtype)
 
     def _held(self) -> tuple[QuantizedWeight, QuantizedWeight, Tensor | None, Tensor | None]:
         return self._weight("gate_up_proj"), self._weight("down_proj"), self.gate_up_proj_bias, self.down_proj_bias
 
-    def _prepared_experts(self, gate_up: Any, down: Any, first_bias: Any, second_bias: Any, dtype: Any) -> Any:
+    def _prepared_experts(
+        self, gate_up: Any, down: Any, first_bias: Any, second_bias: Any, dtype: Any
+    ) -> PreparedExperts:
         scales = self._buffers["input_scales"]
         pair = None if scales is None else (scales[:1], scales[1:])
         stacks = gate_up._storage.qtensor, down._storage.qtensor
-        return prepared.Experts(*stacks, self.activations or dtype, self.gate, first_bias, second_bias, pair)
+        return PreparedExperts(*stacks, self.activations or dtype, self.gate, first_bias, second_bias, pair)
 
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor | None = None, top_k_weights: Tensor | None = None

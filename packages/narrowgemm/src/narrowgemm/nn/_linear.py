@@ -104,7 +104,7 @@ class BaseLinear(QuantizedModule):
 
     def forward(self, input: Tensor | QTensor) -> Tensor:
         # Most calls are bound by the host, so this path avoids `Module.__getattr__` and the weight's tensor methods.
-        parameters = self._parameters
+        parameters: dict[str, Any] = self._parameters
         weight, bias, scale = parameters.get("weight"), parameters["bias"], self._buffers["input_scale"]
         options = self._options
         if (

@@ -12,8 +12,9 @@ from .._dispatch.settings import current_settings
 from .._tensor.dtypes import FLOATS, check_device, check_tensor, either
 from .._tensor.qtensor import QTensor, unwrapped
 from ._offload import OffloadedWeights, offloading_hook
-from ._parameter import QuantizedWeight, Storage, compact_copy
+from ._parameter import QuantizedWeight
 from ._scheme import Scheme, check_input_scale
+from ._storage import Storage, compact_copy
 from ._stored import CALL_OPTIONS, SCHEME_KEY, read_scheme, stored_scheme, stored_weight, take_weight
 from ._weight import Recipe
 
@@ -84,7 +85,7 @@ class QuantizedModule(torch.nn.Module):
             weight._storage.owner = self._label
 
     def _weights(self) -> dict[str, QuantizedWeight]:
-        held = {name: self._parameters.get(name) for name in self.weight_names}
+        held: dict[str, Any] = {name: self._parameters.get(name) for name in self.weight_names}
         return {name: weight for name, weight in held.items() if type(weight) is QuantizedWeight}
 
     def _hold(self, name: str, storage: Storage) -> None:
@@ -123,16 +124,17 @@ class QuantizedModule(torch.nn.Module):
         else:
             q = blank.quantized(given)
         weight = QuantizedWeight.around(Storage.of(blank.recipe.prepared(q, blank.dtype), blank.recipe, blank.dtype))
-        return weight.requires_grad_(given.requires_grad)
+        weight.requires_grad_(given.requires_grad)
+        return weight
 
-    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+    def register_parameter(self, name: str, param: Any) -> None:
         """Floats that are assigned to a weight, as `tie_weights` does, are quantized."""
         held = self._weights().get(name)
         if held is None or param is None:
             super().register_parameter(name, param)
         elif type(param) is QuantizedWeight and held.storage_for(param) is param._storage:
             param._storage.owner = param._storage.owner or self._label
-            self._parameters[name] = param
+            self._parameters[name] = param  # type: ignore[assignment]
         else:
             self._hold(name, held.storage_for(param))
 
@@ -170,7 +172,7 @@ class QuantizedModule(torch.nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         hook = offloading_hook(getattr(self, "_hf_hook", None))
         for name in filter(self._parameters.__contains__, self.weight_names):
             weight = self._weight(name)
@@ -228,7 +230,7 @@ class QuantizedModule(torch.nn.Module):
             if local_metadata.get("assign_to_params_buffers"):
                 self._prepared_for.pop(name, None)
                 self._hold(name, self._prepared(name, Storage.of(q, held.recipe, held.dtype)))
-            elif weight is not self._parameters.get(name):
+            elif name not in self._weights():
                 error_msgs.append(f"layer {prefix.removesuffix('.')!r}: another tensor stands in for its {name}")
             elif weight.is_meta and not q.data.is_meta:
                 error_msgs.append(f"layer {prefix.removesuffix('.')!r}: it is on the meta device; pass assign=True")

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from .._tensor.qtensor import QTensor
-from ._parameter import QuantizedWeight, Storage
+from ._parameter import QuantizedWeight
+from ._storage import Storage
 
 
 def offloading_hook(hook: Any) -> Any:
@@ -18,13 +19,13 @@ class OffloadedWeights(Mapping[str, torch.Tensor]):
     """One module's offloaded state dict, in which each quantized weight is whole again."""
 
     def __init__(self, entries: Mapping[str, torch.Tensor], blanks: Mapping[str, Storage]) -> None:
-        self.entries, self.blanks = entries, blanks
+        self.entries: Mapping[str, torch.Tensor] = entries
+        self.blanks = blanks
 
     def __getitem__(self, name: str) -> torch.Tensor:
         blank = self.blanks.get(name)
-        if blank is None or isinstance(self.entries, OffloadedWeights):
-            return self.entries[name]
-        if isinstance(self.entries, dict) and f"{name}_data" not in self.entries:  # the parameters themselves
+        # A hook that was given no state dict makes a dict of the parameters themselves.
+        if blank is None or (isinstance(self.entries, dict) and f"{name}_data" not in self.entries):
             return self.entries[name]
         parts = {part: self.entries[f"{name}_{part}"] for part in blank.qtensor.parts}
         q = QTensor.from_parts(format=blank.qtensor.format, hadamard=blank.qtensor.hadamard, **parts)  # type: ignore[arg-type]

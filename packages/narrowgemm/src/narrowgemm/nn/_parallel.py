@@ -29,7 +29,7 @@ class _Collective(torch.autograd.Function):
 
 
 def _through(x: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]) -> Tensor:
-    return _Collective.apply(x, forward, backward) if x.requires_grad else forward(x)  # type: ignore[no-any-return,no-untyped-call]
+    return _Collective.apply(x, forward, backward) if x.requires_grad else forward(x)  # type: ignore[no-untyped-call]
 
 
 def _unchanged(x: Tensor) -> Tensor:

@@ -5,11 +5,8 @@ and one that writes it, or a view of it, quantizes it again. Only copies and mov
 """
 
 import copy
-import itertools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any, Self
 
@@ -18,136 +15,13 @@ from torch.utils import _pytree as pytree
 
 from narrowgemm_formats import Format
 
-from .._ops.arguments import gate_from, gate_options
-from .._tensor.dtypes import FLOATS, as_bytes
-from .._tensor.qtensor import QTensor, in_layout
-from ._weight import Recipe, alike, decoded, encoded
+from .._ops.arguments import gate_from
+from .._tensor.dtypes import FLOATS
+from .._tensor.qtensor import QTensor
+from ._storage import Storage
+from ._weight import Recipe
 
 aten = torch.ops.aten
-_identities = itertools.count(1, 2)
-
-
-@dataclass(eq=False)
-class Storage:
-    """What a weight shares with its `.data` and its views."""
-
-    qtensor: QTensor
-    recipe: Recipe
-    dtype: torch.dtype
-    input_multiplier: torch.Tensor | None = None  # the reciprocal of `qtensor.multiplier`
-    owner: str | None = None  # how errors name its layer; None for a copy that no layer holds
-    floats: torch.Tensor | None = None  # what was last written to such a copy, which then reads back unrounded
-    identity: int = field(default_factory=lambda: next(_identities), init=False)
-
-    @staticmethod
-    def of(q: QTensor, recipe: Recipe, dtype: torch.dtype) -> "Storage":
-        return Storage(q, recipe, dtype, None if q.multiplier is None else q.multiplier.float().reciprocal())
-
-    @property
-    def is_traced(self) -> bool:
-        return type(self.qtensor.data) is not torch.Tensor
-
-    @property
-    def shape(self) -> torch.Size:
-        *leading, n, k = self.qtensor.shape
-        return torch.Size((*leading, k, n) if self.recipe.transposed else (*leading, n, k))
-
-    @cached_property
-    def flattened(self) -> tuple[list[str], Any]:
-        """The result of `__tensor_flatten__`, in plain values. Each call of a compiled model asks for it twice."""
-        q, recipe = self.qtensor, self.recipe
-        names = [f"_part_{name}" for name in q.parts]
-        names += [f"_{name}" for name in ("input_multiplier", "floats") if getattr(self, name) is not None]
-        use = (
-            recipe.activations and recipe.activations.name,
-            recipe.rounding,
-            gate_options(recipe.gate),
-            recipe.transposed,
-        )
-        return names, ((q.format.name, q.layout, q._shape, q.hadamard, self.dtype, *use), None)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        vars(self).pop("flattened", None)
-        vars(self)[name] = value
-
-    def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Storage":
-        """A copy that no layer holds."""
-        multiplier, floats = (None if x is None else function(x) for x in (self.input_multiplier, self.floats))
-        return Storage(self.qtensor.map(function), self.recipe, self.dtype, multiplier, floats=floats)
-
-    def read(self, dtype: torch.dtype | None = None) -> torch.Tensor:
-        dtype = dtype or self.dtype
-        if self.floats is not None:
-            return self.floats.to(dtype, copy=True)
-        return self.recipe.oriented(decoded(self.qtensor, dtype)).contiguous()
-
-    def write(self, values: torch.Tensor) -> None:
-        if self.qtensor.data.is_meta:
-            return
-        if self.is_traced:
-            raise RuntimeError("a quantized layer's weight cannot be written under torch.compile or torch.export")
-        if values.shape != self.shape:
-            raise ValueError(f"{self}, cannot take values of shape {list(values.shape)}")
-        before = self.read()
-        if torch.equal(values, before):  # quantizing again could move a checkpoint's scales
-            return
-        self.fill(self.quantized(values))
-        if self.owner is None:
-            self.floats = values
-            return
-        wanted, made = ((after.float() - before).flatten() for after in (values, self.read()))
-        if 2 * (made * wanted).sum() < wanted.square().sum():
-            warnings.warn(
-                f"a change to a weight was smaller than the steps of {self.qtensor.format}, which rounded most of it "
-                "away; leave such an adapter unmerged, or merge it before quantizing",
-                stacklevel=1,
-            )
-
-    def quantized(self, values: torch.Tensor) -> QTensor:
-        """`values` in this weight's format, under its transforms."""
-        q = self.qtensor
-        # A matrix may have more or fewer rows, as a head has that is tied to a resized embedding.
-        fits = values.shape == self.shape or (len(q.shape) == 2 and values.shape[1:] == q.shape[1:])
-        if values.dtype not in (*FLOATS, torch.float64) or not fits:
-            raise ValueError(f"{self}, cannot take {values.dtype} values of shape {list(values.shape)}")
-        if self.owner and not values.is_meta and not values.isfinite().all():
-            raise ValueError(f"{self}, cannot take a NaN or an infinity, and is unchanged")
-        multiplier = None if q.multiplier is None else q.multiplier.to(values.device)
-        values = values if values.dtype in FLOATS else values.float()
-        return encoded(self.recipe.oriented(values), q.format, self.recipe.rounding, multiplier, q.hadamard)
-
-    def fill(self, q: QTensor) -> None:
-        """In place where the layout allows, so that a captured CUDA graph sees the new values."""
-        held, q = self.qtensor, q.to(self.qtensor.device)
-        try:
-            q = in_layout(q, held.layout)
-        except ValueError:  # not every layout can hold every value
-            q = q.plain()
-        q = self.recipe.prepared(q, self.dtype)
-        new = Storage.of(q, self.recipe, self.dtype)
-        if _arrangement(q) != _arrangement(held):
-            self.qtensor, self.input_multiplier = q.map(compact_copy), new.input_multiplier
-        else:
-            for part, source in zip(held.parts.values(), q.parts.values(), strict=True):
-                as_bytes(part).copy_(as_bytes(source))
-            if self.input_multiplier is not None and new.input_multiplier is not None:
-                self.input_multiplier.copy_(new.input_multiplier)
-        self.floats = None
-
-    def can_take_codes_of(self, other: "Storage") -> bool:
-        same_way = self.recipe.transposed == other.recipe.transposed
-        return other.floats is None and same_way and alike(self.qtensor, other.qtensor)
-
-    def __str__(self) -> str:
-        return f"the weight of {self.owner or 'a layer'}, which is {self.qtensor.format} {list(self.shape)}"
-
-
-def _arrangement(q: QTensor) -> object:
-    return q.layout, q.hadamard, {name: (part.shape, part.dtype) for name, part in q.parts.items()}
-
-
-def compact_copy(part: torch.Tensor) -> torch.Tensor:
-    return part.clone(memory_format=torch.contiguous_format)
 
 
 class _BytesPerElement(float):
@@ -181,8 +55,8 @@ class WeightView(torch.Tensor):
 
     @classmethod
     def _wrap(cls, storage: Storage, shape: Sequence[int], **geometry: Any) -> Self:
-        geometry = {"dtype": storage.dtype, "device": storage.qtensor.device} | geometry
-        wrapper: Self = torch.Tensor._make_wrapper_subclass(cls, shape, **geometry)
+        geometry.setdefault("dtype", storage.dtype)
+        wrapper: Self = torch.Tensor._make_wrapper_subclass(cls, shape, device=storage.qtensor.device, **geometry)
         wrapper._storage = storage
         return wrapper
 
@@ -218,7 +92,7 @@ class WeightView(torch.Tensor):
         return self.dequantize()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.dequantize().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self.dequantize().__reduce_ex__(protocol)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         names, (context, _) = self._storage.flattened
@@ -345,7 +219,7 @@ class QuantizedWeight(WeightView):
         return matrix
 
     @property
-    def data(self) -> torch.Tensor:  # type: ignore[override]
+    def data(self) -> torch.Tensor:
         return QuantizedWeight.around(self._storage)
 
     @data.setter

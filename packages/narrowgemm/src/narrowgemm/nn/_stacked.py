@@ -24,7 +24,7 @@ _INNER = 2  # the fewest columns that tell interleaved rows from concatenated on
 def is_stacked(module: torch.nn.Module) -> bool:
     held = module._parameters
     first, second = held.get("gate_up_proj", held.get("up_proj")), held.get("down_proj")
-    return first is not None and second is not None and first.ndim == second.ndim == 3
+    return "gate_proj" not in held and first is not None and second is not None and first.ndim == second.ndim == 3
 
 
 def is_transposed(module: Any) -> bool:
