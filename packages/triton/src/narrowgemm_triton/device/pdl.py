@@ -13,10 +13,14 @@ from ..launcher import Launch
 
 @triton.jit
 def grid_dependency_wait(PDL: tl.constexpr) -> None:
-    """No memory may be touched before this. Releasing the next kernel lets a GEMM fetch its weights meanwhile."""
+    """No memory may be touched before this.
+
+    The next kernel is released first, so that a GEMM can prefetch its weights while the one before this still runs.
+    Its own wait covers both.
+    """
     if PDL:
-        gdc_wait()
         gdc_launch_dependents()
+        gdc_wait()
 
 
 def dependent_launch(problem: Problem, function: Any, programs: int, *arguments: Any, warps: int = 4) -> Launch:

@@ -14,7 +14,7 @@ from ..toolchain import portable_rejects
 _LONGEST_CHUNK = 4096
 _MOST_EXPERTS = 1 << 16  # a key, which is an expert and an index into a chunk, must fit 31 bits
 _MOST_SLOTS = 1 << 26  # and so must an index into the chunks' counts
-_SCAN_WIDTH = 256
+_SCAN_WIDTH = 128
 _MOST_IN_FLIGHT = 16
 
 
@@ -58,7 +58,7 @@ class Route(RouteKernel[Sort]):
         )
         programs = chunks * (ceil_div(filled, config.queries) + ceil_div(experts, config.queries))
         written = (offsets, gather, positions) if chunks == 1 else (ends, None, positions)
-        sizes = (count, filled, per_row, config.chunk, config.queries, config.keys)
+        sizes = (count, filled, chunks, per_row, config.chunk, config.queries, config.keys)
         sort = dependent_launch(problem, sort_chunks, programs, given, *written, *sizes, warps=config.warps)
         if chunks == 1:
             return Plan((sort,))

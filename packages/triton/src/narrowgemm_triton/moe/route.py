@@ -21,15 +21,15 @@ def _store_places(
     tl.store(positions + slots, tl.where(kept, places, -1), exist)
 
 
-@triton.jit(do_not_specialize=["count", "filled"])
+@triton.jit(do_not_specialize=["count", "filled", "chunks"])
 def sort_chunks(
     routing: Routing, ends: tl.tensor, gather: tl.tensor, positions: tl.tensor,
-    count: tl.tensor, filled: tl.tensor, per_row: tl.tensor,
+    count: tl.tensor, filled: tl.tensor, chunks: tl.tensor, per_row: tl.tensor,
     CHUNK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Count a chunk's keys below each of its slots' keys, and below each expert's end. A chunk has up to `filled`.
 
-    `ends` is [chunks, experts]. If `gather` is None, `positions` gets the places within the chunks.
+    `ends` is [experts, chunks]. If `gather` is None, `positions` gets the places within the chunks.
     """
     slot_programs = tl.cdiv(filled, QUERIES)
     programs = slot_programs + tl.cdiv(routing.experts, QUERIES)
@@ -45,12 +45,19 @@ def sort_chunks(
         if start == 0 or start < filled:
             others = start + tl.arange(0, KEYS)[None, :]
             keys = expert_of(routing, first + others, first + others < count) * CHUNK + others
-            lesser += tl.sum((keys < queries[:, None]).to(tl.int32), 1)
-    tl.store(ends + chunk * routing.experts + index, lesser, ~for_slots & (index < routing.experts))
+            lesser -= tl.sum((keys - queries[:, None]) >> 31, 1)  # a third fewer instructions than a comparison
+    tl.store(ends + index * chunks + chunk, lesser, ~for_slots & (index < routing.experts))
     if gather is None:
         tl.store(positions + first + index, lesser, exist)
     else:
         _store_places(gather, positions, index, lesser, expert < routing.experts, exist, per_row)
+
+
+@triton.jit
+def _span(ends: tl.tensor, expert: tl.tensor, chunk: tl.tensor, experts: tl.tensor, chunks: tl.tensor) -> tl.tuple:
+    """Where an expert's slots start and end within each chunk."""
+    entries, exist = ends + expert * chunks + chunk, chunk < chunks
+    return tl.load(entries - chunks, exist & (expert > 0), 0), tl.load(entries, exist & (expert < experts), 0)
 
 
 @triton.jit(do_not_specialize=["chunks"])
@@ -65,19 +72,18 @@ def scan_chunks(
     """
     expert = tl.program_id(0)
     grid_dependency_wait(PDL)
-    starts = tl.zeros((WIDTH,), tl.int32)
+    starts, all_ends = tl.zeros((WIDTH,), tl.int32), tl.zeros((WIDTH,), tl.int32)
     for first in range(0, chunks, WIDTH):
-        chunk = first + tl.arange(0, WIDTH)
-        starts += tl.load(ends + chunk * experts + expert - 1, (chunk < chunks) & (expert > 0), 0)
+        start, end = _span(ends, expert, first + tl.arange(0, WIDTH), experts, chunks)
+        starts, all_ends = starts + start, all_ends + end
     placed = tl.sum(starts)
+    tl.store(offsets + expert, tl.sum(all_ends), expert < experts)
     for first in range(0, chunks, WIDTH):
         chunk = first + tl.arange(0, WIDTH)
-        start = tl.load(ends + chunk * experts + expert - 1, (chunk < chunks) & (expert > 0), 0)
-        end = tl.load(ends + chunk * experts + expert, (chunk < chunks) & (expert < experts), CHUNK)
-        sizes = tl.where(chunk < chunks, end - start, 0)
-        tl.store(shifts + chunk * (experts + 1) + expert, placed + tl.cumsum(sizes) - end, chunk < chunks)
+        start, end = _span(ends, expert, chunk, experts, chunks)
+        sizes = tl.where(expert < experts, end, CHUNK) - start
+        tl.store(shifts + chunk * (experts + 1) + expert, placed + tl.cumsum(sizes) - sizes - start, chunk < chunks)
         placed += tl.sum(sizes)
-    tl.store(offsets + expert, placed, expert < experts)
 
 
 @triton.jit(do_not_specialize=["count"])
