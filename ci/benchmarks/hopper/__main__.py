@@ -8,6 +8,7 @@ import math
 import os
 import re
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -45,13 +46,15 @@ def selected(jobs, patterns, done=()):
 
 def _measure(flags, jobs, stored):
     """Whether any contender of ours failed."""
-    setup, failed = records.setup(), False
+    setup, failed, start = records.setup(), False, time.monotonic()
     done = [label for label, record in records.read(stored).items() if records.is_current(record, setup)]
     jobs = selected(jobs, flags.patterns, done if flags.resume else ())
     options = {"wanted": flags.contenders.search, "timed": not flags.compile_only, "seconds": flags.seconds}
     for record in running.run(jobs, workers=flags.workers, **options):
         records.append(stored, record | setup)
-        print(record["label"], record["times"], record["failures"] or "", flush=True)
+        print(
+            f"{time.monotonic() - start:.1f} s:", record["label"], record["times"], record["failures"] or "", flush=True
+        )
         failed |= any(name.startswith(OURS) for name in record["failures"])
     return failed
 

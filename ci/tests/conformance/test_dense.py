@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import narrowgemm as ng
+from fuzz.configs import Edges, tile_of
 from harness import exact_operand, random_operand
 from harness.usages import FLOATS, kind_of
 from narrowgemm._bench.checks import values_of
@@ -42,6 +43,16 @@ def test_it_is_within_its_bound_and_exact_on_small_integers(machine, subject):
     subject.run(*subject.plain(), torch.randn(N))
     a, w = subject.plain(exact_operand)
     assert torch.equal(subject.run(a, w).double(), product(a, w))
+
+
+@each_kernel(exhaustive=True)
+@pytest.mark.older_amd
+def test_every_config_is_exact_past_its_pipelines_depth(machine, subject):
+    problem = subject.usage.problem(machine.target, subject.m, N, 8 * K)
+    for config in {tile_of(config): config for config in reversed(subject.kernel.configs(problem))}.values():
+        edges = Edges.of(tile_of(config))
+        a, w = subject._replace(m=edges.m + 1).plain(exact_operand, k=(edges.depth + 1) * edges.k * 2)
+        assert torch.equal(subject.run(a, w, config=config).double(), product(a, w)), config
 
 
 @each_kernel(where=has_own_rows)

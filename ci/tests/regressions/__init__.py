@@ -1,4 +1,4 @@
 """Faults that other quantized GEMM libraries have shipped, each as a test with its right value.
 
-reports/faults.md lists them.
+README.md lists them.
 """

@@ -5,14 +5,10 @@ from contextlib import suppress
 import pytest
 
 import narrowgemm as ng
-from narrowgemm._tensor.qtensor import in_layout
-from narrowgemm.backend import GemmKernel, QuantizeKernel, journal, kernels, pin
+from harness.usages import gpu_kernels
+from narrowgemm.backend import GemmKernel, QuantizeKernel, journal, pin
 
 ROUTES = ["chosen", pytest.param("others", marks=pytest.mark.exhaustive)]
-
-
-def _gpu_kernels(kind):
-    return [kernel for kernel in kernels() if isinstance(kernel, kind) and kernel.backend != "reference"]
 
 
 @pytest.fixture(params=ROUTES)
@@ -20,9 +16,10 @@ def gemms(request, machine):
     """`gemms(a, w)` yields `w` as each kernel reads it. That kernel is pinned meanwhile, and must be what runs."""
 
     def each(a, w):
-        chosen = ng.explain(a, ng.prepare(w, activations=getattr(a, "format", None) or a.dtype)).kernel
+        activations = getattr(a, "format", None) or a.dtype
+        chosen = ng.explain(a, ng.prepare(w, activations=activations)).kernel
         accepting = []
-        for kernel in _gpu_kernels(GemmKernel):
+        for kernel in gpu_kernels(GemmKernel):
             with suppress(ValueError), pin(kernel.name):
                 ng.explain(a, w)
                 accepting += [kernel] * ((kernel.name == chosen) == (request.param == "chosen"))
@@ -30,7 +27,7 @@ def gemms(request, machine):
             pytest.skip(f"only {chosen} accepts it")
         for kernel in accepting:
             with pin(kernel.name), journal() as ran:
-                yield in_layout(w, kernel.weight_layouts[0])
+                yield ng.prepare(w, activations=activations)
             assert {choice.kernel for choice in ran if isinstance(choice.kernel, GemmKernel)} == {kernel}
 
     generators = []
@@ -50,9 +47,9 @@ def quantized(request, machine):
         assert chosen.kernel.backend != "reference"
         if request.param == "chosen":
             return results
-        others = [kernel for kernel in _gpu_kernels(QuantizeKernel) if kernel is not chosen.kernel]
+        others = [kernel for kernel in gpu_kernels(QuantizeKernel) if kernel is not chosen.kernel]
         for kernel in others:
-            if kernel.rejects(chosen.problem) is None:
+            if kernel.declines(chosen.problem) is None:
                 with pin(kernel.name):
                     results.append(ng.quantize(x, format, **options))
         return results

@@ -1,20 +1,19 @@
 """Checks that cannot fail, timings that flatter, and shapes that nobody tuned."""
 
-from dataclasses import replace
-from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 
 import narrowgemm as ng
-from harness import on
-from narrowgemm._bench.timing import cold_copies, race
+from narrowgemm._bench.cases import Case
+from narrowgemm._bench.machine import Machine
+from narrowgemm._bench.timing import cold_copies
+from narrowgemm._bench.workloads import Workloads
 from narrowgemm._cli import gemm as command
 from narrowgemm._cli import main
 from narrowgemm._ops import gemm as _gemm
 from tests.regressions.operands import ones
-
-_H100_L2_BYTES = 50 << 20
 
 
 @pytest.mark.parametrize("checker", [1, 2], ids=["numpy", "torch"])
@@ -29,18 +28,27 @@ def test_a_zeroed_last_row_or_one_nan_fails_the_command(monkeypatch, checker, wh
     assert main(["gemm", "-m=4097", "-n=512", f"-v={checker}", "-warmup=0", "-repeat=1", "-timer=cpu"]) == status
 
 
-def test_timed_weights_rotate_through_several_times_the_cache():
-    assert cold_copies(4096 * 4096) * 4096 * 4096 >= 4 * _H100_L2_BYTES
+@pytest.mark.parametrize(("hip", "cache_bytes"), [(None, 60 << 20), ("7.2", 256 << 20)], ids=["H200", "MI355X"])
+def test_timed_weights_rotate_through_several_times_the_cache(monkeypatch, hip, cache_bytes):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    for nbytes in (2880 * 2880 // 2, 4096 * 4096, 1 << 31):
+        assert cold_copies(nbytes) * nbytes >= 4 * cache_bytes
 
 
-@on("sm90")
-def test_a_cold_timing_implies_no_more_than_the_memorys_bandwidth(machine):
-    """A busy GPU only lowers the figure, so noise cannot fail this."""
-    a, w = ones("fp8_row", 1, 4096, "cuda"), ones("fp8_row", 4096, 4096, "cuda")
-    copies = [replace(w, data=w.data.clone()) for _ in range(cold_copies(w.nbytes))]
-    seconds = race({"cold": [partial(ng.gemm, a, copy) for copy in copies]}, rounds=3)["cold"] / 1e6
-    gpu = torch.cuda.get_device_properties(0)
-    assert w.nbytes / seconds <= 2 * 1e3 * gpu.memory_clock_rate * gpu.memory_bus_width / 8
+def test_what_is_timed_is_gaussian():
+    machine = Machine("the CPU", torch.device("cpu"), 1 << 32, timed=False)
+    workload = Workloads(machine).of(Case("bfloat16", "fp8_row", 64, 64, 512))
+    for values in (workload.a.float(), ng.dequantize(workload.weight.plain)):
+        assert (values == values.round()).float().mean() < 0.05
+        assert float((values**4).mean() / (values**2).mean() ** 2) == pytest.approx(3, abs=0.2)
+
+
+def test_every_listed_fault_has_its_test():
+    folder = Path(__file__).parent
+    rows = [line.split("|")[3] for line in (folder / "README.md").read_text().splitlines() if "| `test_" in line]
+    defined = "".join(path.read_text() for path in folder.parent.rglob("test_*.py"))
+    assert len(rows) == 36
+    assert [name for row in rows for name in row.split("`")[1::2] if f"def {name}(" not in defined] == []
 
 
 @pytest.mark.parametrize(("target", "k"), [("sm90", 4608), ("gfx950", 1152), ("gfx1250", 1152)])

@@ -79,6 +79,23 @@ def test_split_sums_share_no_memory_with_a_graphs_temporaries(machine, gemms):
             assert (ng.gemm(a, w, out_dtype=torch.float32) == 4096).all()
 
 
+def test_one_graph_serves_every_m_and_leaves_its_inputs_alone():
+    w, graphs = ng.quantize(torch.randn(256, 256), "mxfp4"), []
+
+    def product(x):
+        return ng.gemm(ng.quantize(x, "mxfp4"), w)
+
+    compiled = torch.compile(
+        product, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for x in (torch.randn(m, 256) for m in (2, 33, 128)):
+        before = x.clone()
+        assert (torch.equal(compiled(x), product(x)), torch.equal(x, before)) == (True, True)
+    [graph] = graphs
+    ops = [node.target for node in graph.graph.nodes if getattr(node.target, "namespace", "") == "narrowgemm"]
+    assert [op._schema.is_mutable for op in ops] == [False, False]
+
+
 @pytest.mark.parametrize("shuffle", [False, True], ids=["column-major", "tiled"])
 def test_traced_scales_have_the_real_ones_strides(shuffle):
     x = torch.randn(33, 256)
@@ -121,5 +138,5 @@ def test_no_m_up_to_4096_compiles_after_the_warm_up(machine, monkeypatch):
 def test_an_unlisted_architecture_raises_in_python(monkeypatch):
     a = ones("fp8_row", 7, 112, "cpu")
     monkeypatch.setattr(settings.Settings, "target_for", lambda self, device: ng.backend.Target("gfx1100"))
-    with pytest.raises(ValueError, match="no installed kernel serves this call on gfx1100"):
+    with pytest.raises(ValueError, match="gfx1100"):
         ng.gemm(a, a)

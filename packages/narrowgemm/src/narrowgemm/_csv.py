@@ -17,6 +17,7 @@ _LARGEST_BYTES = 50_000_000
 _LARGEST_NUMBER = 2**31 - 1
 _MOST_NAMED = 10
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/A|#{3,}")
 _NUMBERED = re.compile(r"#\s?\d+\b")
 _USUAL_GROUPING = {",": ",", ";": "."}  # spreadsheets separate by semicolons where the comma is the decimal mark
 
@@ -108,9 +109,10 @@ class _File:
         return Line(record.number, cells, self.separator)
 
     def _is_comment(self, cells: list[str]) -> bool:
-        """In a column of labels, "#2" is a label."""
-        labelled = self.names[0] not in self._numeric and _NUMBERED.match(cells[0]) and any(cells[1:])
-        return cells[0].startswith("#") and not labelled
+        """A row may start with the label #2, or a cell that went wrong such as #REF!."""
+        labelled = self.names[0] not in self._numeric and _NUMBERED.match(cells[0])
+        is_row = any(cells[1:]) and (labelled or _SPREADSHEET_ERROR.fullmatch(cells[0]))
+        return cells[0].startswith(("#", "```")) and not is_row
 
     def rows(self) -> Iterator[_Record]:
         """A row that is labelled as a total is one only if it lacks a number, or adds up the rows above it."""
@@ -141,7 +143,7 @@ class _File:
             raise ValueError("a quotation mark opens here and takes in the next lines; close or remove it")
 
 
-def read_sheet(
+def read_csv(
     path: Path, required: Collection[str], parse: Callable[[Line], Value], numeric: Collection[str] = ()
 ) -> tuple[list[Value], list[str]]:
     """What `parse` makes of each row, and a complaint for each row that it refuses.

@@ -11,7 +11,7 @@ import torch
 
 from narrowgemm_formats import FORMATS, Format
 
-from .._csv import Line, listed, read_sheet
+from .._csv import Line, listed, read_csv
 
 FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 GEMM_OPTIONS = {
@@ -155,7 +155,7 @@ def gather(paths: Sequence[Path], given: Overrides) -> list[Case]:
     needed = [name for name in ("m", "k") if not given.sizes.get(name)] or ["n"]
     cases, complaints = [], []
     for path in paths:
-        rows, refused = read_sheet(path, needed, partial(_cases_of, path, given), _SIZES)
+        rows, refused = read_csv(path, needed, partial(_cases_of, path, given), _SIZES)
         cases += [case for row in rows for case in row]
         complaints += refused if rows or refused else [f"{path}: it has no rows under its header"]
     if complaints:

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._csv import Line, listed, read_sheet
+from .._csv import Line, listed, read_csv
 from ..backend.problems import Problem
 from ..backend.records import AnyKernel
 from .registry import shipped_tables
@@ -67,7 +67,7 @@ def _row(line: Line) -> Row:
 
 def read_table(path: Path) -> tuple[list[Row], list[str]]:
     """Its rows, and a complaint for each line that is not one."""
-    return read_sheet(path, ("version", "kernel", "config"), _row) if path.stat().st_size else ([], [])
+    return read_csv(path, ("version", "kernel", "config"), _row) if path.stat().st_size else ([], [])
 
 
 def user_table() -> Path:
