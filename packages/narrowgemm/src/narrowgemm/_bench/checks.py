@@ -88,8 +88,8 @@ def check_near(y: torch.Tensor, expected: torch.Tensor, tolerance: float = NEAR)
     """For random operands: each row's error must be within `tolerance` of its length, or of the mean length."""
     if y.shape != expected.shape:
         raise MismatchError(f"the output has shape {list(y.shape)}, not {list(expected.shape)}")
-    error = torch.linalg.vector_norm(y - expected, dim=-1, dtype=torch.float32)
-    length = torch.linalg.vector_norm(expected, dim=-1, dtype=torch.float32)
+    expected = expected.float()
+    error, length = (torch.linalg.vector_norm(rows, dim=-1) for rows in (y - expected, expected))
     length = length.clamp(min=length.mean())
     if (wrong := ~(error <= tolerance * length)).any():
         worst = float((error / length)[wrong].max())

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -38,8 +39,8 @@ class Layer(Workload):
         x = gaussian_operand(FLOATS.get(case.activations, torch.bfloat16), (case.m, case.k), device, seed=1)
         assert isinstance(x, torch.Tensor)
         self.x, self.out, self.routings = x, torch.empty_like(x), routings(self.weights.shape, case.m, 13, device)
-        self._options = {name: name in case.options for name in ("fast_accum", "batch_invariant")}
-        call = moe_call(x, parts.layer.experts, *self.routings[0], out=self.out, **self._options)  # type: ignore[arg-type]
+        self._options: dict[str, Any] = {name: name in case.options for name in ("fast_accum", "batch_invariant")}
+        call = moe_call(x, parts.layer.experts, *self.routings[0], out=self.out, **self._options)
         steps = program_of(call, device, current_settings()).steps
         self.choices = [step.choice for step in steps if step.given.is_product]
         self.choice, self.operations = self.choices[0], 6 * case.m * case.top_k * case.n * case.k
