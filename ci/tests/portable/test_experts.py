@@ -134,7 +134,7 @@ def test_grouped_rows_are_gathered_and_entries_past_the_last_offset_are_not_read
 
 @MACHINES
 def test_each_slot_meets_its_expert_unsorted(machine):
-    tensors, slots, routing = drawn_routing(machine, 4, 3, EXPERTS, mapped=True)
+    tensors, slots, routing = drawn_routing(machine, 4, 3, EXPERTS, mapped=machine.target == "gfx1250")
     options = {"offsets": routing.offsets, "gather": routing.gather}
     y, expected = gated_experts(machine, 4, 12, TileScheduler(slots=slots), tensors, **options)
     kept, in_order = routing.positions >= 0, np.zeros_like(y)

@@ -12,7 +12,10 @@ _OFFSETS_AT_ONCE = tl.constexpr(256)
 
 
 class Schedule(NamedTuple):
-    """The tensors of a `TileScheduler`, each None if it is unused. `routing` stands for its slots."""
+    """The tensors of a `TileScheduler`, each None if it is unused.
+
+    `routing` and `per_row` stand for its slots. Test the second: Triton 3.6 cannot compare a tuple that holds a None.
+    """
 
     matrices: Any
     counts: Any
@@ -75,7 +78,7 @@ def find_work(schedule: Schedule, M: tl.tensor, down: tl.tensor, across: tl.tens
     row_tile = (top + within % height).to(tl.int64)
     if schedule.offsets is not None:
         matrix, first, end = _grouped_rows(schedule, row_tile, M, BM)
-    elif schedule.routing is not None:
+    elif schedule.per_row is not None:
         matrix = expert_of(schedule.routing, row_tile, row_tile < M).to(tl.int64)
         first, end = row_tile, row_tile + (matrix < schedule.matrices)
     else:
@@ -90,6 +93,6 @@ def source_rows(schedule: Schedule, rows: tl.tensor) -> tl.tensor:
     """The row of `a` behind each of these rows of the output, which all exist."""
     if schedule.gather is not None:
         rows = tl.load(schedule.gather + rows).to(tl.int64)
-    elif schedule.routing is not None:
+    elif schedule.per_row is not None:
         rows //= schedule.per_row
     return rows
