@@ -1,6 +1,6 @@
 """How far each scheme moves SmolLM2-135M-Instruct's predictions, with every decoder layer's linear layers quantized.
 
-    PYTHONPATH=ci python -m benchmarks.models_accuracy                # about a minute for each scheme on one core
+    PYTHONPATH=ci python -m benchmarks.models_accuracy                # a minute or two for each scheme on one core
     PYTHONPATH=ci python -m benchmarks.models_accuracy --device cuda
 
 The weights and the activations go through narrowgemm's quantizers. On a CPU their values are then multiplied by
@@ -10,7 +10,6 @@ sees the chapter on the execution model and the opening of Alice's Adventures in
 It exits with 1 if the transforms miss a target.
 """
 
-import argparse
 import copy
 import sys
 from functools import partial
@@ -22,7 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import narrowgemm as ng
 
 from .models_checks import quantized_input, stored_bytes
-from .models_smollm import MODEL, tokens
+from .models_smollm import command_line, tokens
 from .models_speed import SCHEMES
 
 WINDOWS, WINDOW = 4, 1024
@@ -97,10 +96,5 @@ def measure(source, schemes, device):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--schemes", type=int, nargs="+", default=range(len(SCHEMES)), help="indices into SCHEMES")
-    options = parser.parse_args()
     with torch.no_grad():
-        sys.exit(not measure(options.model, [SCHEMES[index] for index in options.schemes], options.device))
+        sys.exit(not measure(*command_line(__doc__, SCHEMES, "cpu")))

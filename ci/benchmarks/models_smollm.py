@@ -66,11 +66,16 @@ def layers(source, pairs, device):
         )
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def command_line(description, cases, device):
+    """The model's source, the chosen ones among `cases`, and the device."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--pairs", type=int, nargs="+", default=range(len(PAIRS)), help="indices into PAIRS")
-    arguments = parser.parse_args()
+    parser.add_argument("--device", default=device)
+    parser.add_argument("--rows", type=int, nargs="+", default=range(len(cases)), help="indices into the table")
+    options = parser.parse_args()
+    return options.model, [cases[index] for index in options.rows], options.device
+
+
+if __name__ == "__main__":
     with torch.no_grad():
-        layers(arguments.model, [PAIRS[index] for index in arguments.pairs], arguments.device)
+        layers(*command_line(__doc__, PAIRS, "cuda"))

@@ -115,6 +115,13 @@ def test_a_state_dict_brings_every_part_and_transform(scheme, assign):
     assert torch.equal(copy.deepcopy(model).double().float()(x), model(x))
 
 
+@pytest.mark.parametrize(("scheme", "lost"), [("rotated", "q.weight_hadamard"), ("zero points", "q.weight_multiplier")])
+def test_a_state_dict_that_has_lost_a_transform_is_refused(scheme, lost):
+    model = quantized(SCHEMES[scheme])
+    with pytest.raises(RuntimeError, match="loaded together"):
+        model.load_state_dict({name: value for name, value in model.state_dict().items() if name != lost})
+
+
 def test_a_checkpoint_may_bring_transforms_for_float_activations():
     w, multiplier, x = torch.randn(16, 128), torch.rand(128) + 0.5, torch.randn(5, 128)
     layer = ng.nn.Linear(ng.quantize(w, "int8_row", multiplier=multiplier, hadamard=32), dtype=torch.float32)

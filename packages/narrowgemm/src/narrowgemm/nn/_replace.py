@@ -35,14 +35,14 @@ def check_model(model: object) -> None:
 
 
 def weight_names(module: torch.nn.Module) -> tuple[str, ...]:
-    """The parameters that quantizing it would quantize. None, if it is no layer."""
+    """The parameters that quantizing it would quantize; empty if it is no layer."""
     if isinstance(module, QuantizedModule):
         return module.weight_names
     if isinstance(module, torch.nn.Linear) or _forward_name(module) == _CONV1D:
         return ("weight",)
-    return tuple(name for name in ("gate_up_proj", "up_proj", "down_proj") if name in module._parameters) * is_stacked(
-        module
-    )
+    if is_stacked(module):
+        return tuple(name for name in ("gate_up_proj", "up_proj", "down_proj") if name in module._parameters)
+    return ()
 
 
 def oriented(module: torch.nn.Module, weight: torch.Tensor) -> torch.Tensor:
@@ -130,6 +130,7 @@ def replacement(old: torch.nn.Module, scheme: Scheme, tensors: Mapping[str, Any]
     elif fault := experts_fault(scheme):
         raise ValueError(fault)
     else:
+        shared = ("activations", "weight_rounding", "fast_accum", "batch_invariant")
         new = Experts(
             *(tensors[name] for name in names),
             gate=old.gate if isinstance(old, Experts) else gate_of(old),
@@ -138,10 +139,7 @@ def replacement(old: torch.nn.Module, scheme: Scheme, tensors: Mapping[str, Any]
             input_scales=scale,
             dtype=first.dtype,
             transposed=is_transposed(old),
-            **{
-                name: getattr(scheme, name)
-                for name in ("activations", "weight_rounding", "fast_accum", "batch_invariant")
-            },
+            **{option: getattr(scheme, option) for option in shared},
         )
         new.is_transposed = getattr(old, "is_transposed", False)  # as peft would have found it, for an adapter's shape
     for holder in (new, *new.parameters()):

@@ -32,8 +32,10 @@ def stored_weight(name: str, q: QTensor) -> dict[str, torch.Tensor]:
     """The entry `name` itself is empty. A float model then raises for its shape, where it would skip a missing one."""
     entries = {name: torch.empty(0, dtype=torch.uint8, device=q.device)}
     entries |= {f"{name}_{part}": value for part, value in q.plain().parts.items()}
-    if q.hadamard is not None:
-        entries[f"{name}_hadamard"] = torch.tensor([q.hadamard], dtype=torch.int32, device="cpu")
+    if q.hadamard is not None or q.multiplier is not None:
+        # Both are written, as 1 or empty if unused, so that the loss of either one shows.
+        entries[f"{name}_hadamard"] = torch.tensor([q.hadamard or 1], dtype=torch.int32, device="cpu")
+        entries.setdefault(f"{name}_multiplier", torch.empty(0, dtype=torch.float32, device="cpu"))
     return entries
 
 
@@ -49,5 +51,9 @@ def take_weight(entries: dict[str, Any], name: str, scheme: Scheme) -> QTensor |
         return None
     if not {"data", "scale"} <= parts.keys():
         raise ValueError(f"{name}_data and {name}_scale must be loaded together")
-    hadamard = parts.pop("hadamard", None)
-    return QTensor.from_parts(format=scheme.weights, hadamard=None if hadamard is None else int(hadamard), **parts)
+    if ("hadamard" in parts) != ("multiplier" in parts):
+        raise ValueError(f"{name}_hadamard and {name}_multiplier must be loaded together")
+    if "hadamard" in parts:
+        block, multiplier = int(parts["hadamard"]), parts["multiplier"]
+        parts |= {"hadamard": None if block == 1 else block, "multiplier": multiplier if multiplier.numel() else None}
+    return QTensor.from_parts(format=scheme.weights, **parts)
