@@ -2,7 +2,8 @@
 
 from .activations import ACTIVATIONS
 from .bounds import ACCUMULATORS, Expected, MismatchError, expect, magnitude
-from .experts import Experts, Routing, combine, expect_moe, local_experts, moe, route
+from .experts import Experts, Routing, combine, local_experts, moe, route
+from .experts_bounds import expect_moe
 from .fusion import Fused, prologue
 from .gate import Gate
 from .product import gemm, integer_gemm

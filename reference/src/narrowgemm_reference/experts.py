@@ -1,22 +1,18 @@
-"""A mixture-of-experts layer: routing, the sum over slots, the whole layer and its bound."""
+"""A mixture-of-experts layer: routing, the sum over slots, and the whole layer."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from narrowgemm_formats import ELEMENTS, SCALE_TYPES, Format
+from narrowgemm_formats import Format
 
-from .arrays import Array, Values, doubles, library, rounded, zeros
-from .bounds import FLOAT32_ROUNDING, Estimate, Expected, accumulated, magnitude
-from .fusion import prologue, rotated
+from .arrays import Array, Values, rounded
+from .fusion import prologue
 from .gate import Gate
-from .product import Operand, expert_bias, gemm, groups, linear, matrix_of, values_of
+from .product import Operand, gemm
 from .quantizer import quantize
-
-_DEVIATIONS = 4  # root sums of squares of the terms' bounds; about 7 standard deviations of evenly spread errors
 
 
 class Routing(NamedTuple):
@@ -109,111 +105,3 @@ def moe(
         )
     y = rounded(gemm(hidden, experts.down, bias=experts.down_bias, offsets=offsets), out_dtype)
     return rounded(combine(y, positions.reshape(ids.shape), weights), out_dtype)
-
-
-def _group_maxima(sizes: Values, columns: int | None) -> Values:
-    """For each element of [rows, K], the greatest of its group."""
-    xp, (rows, k) = library(sizes), sizes.shape
-    width = columns or k
-    padded = zeros((rows, -(-k // width), width), sizes)
-    padded.reshape(rows, -1)[:, :k] = sizes
-    padded[...] = xp.amax(padded, -1)[..., None]
-    return padded.reshape(rows, -1)[:, :k]
-
-
-def _quantized(y: Estimate, format: Format, static: Array | None) -> Estimate:
-    """Half a step of the elements under the greatest scale that may be chosen, and what may saturate."""
-    xp, element, size = library(y.value), ELEMENTS[format.element], abs(y.value) + y.error
-    given = 1.0 if static is None else abs(float(static.reshape(-1)[0]))
-    if static is not None and not format.global_scale:
-        scale, reach = given, given * element.largest
-    else:
-        exact = (_group_maxima(size, format.block[1]) / element.largest).clip(min=2.0**-126)
-        if format.scale == "e8m0":
-            scale, reach = 2.0 ** xp.ceil(xp.log2(exact)), np.inf
-        else:
-            info = ml_dtypes.finfo(SCALE_TYPES[format.scale])
-            scale = exact * (1 + float(info.eps)) + given * float(info.smallest_subnormal)
-            reach = given * float(info.max) * element.largest
-    if element.is_integer:
-        step = scale
-    else:
-        info = ml_dtypes.finfo(element.dtype)
-        binade = 2.0 ** xp.floor(xp.log2(size)) if format.scale == "e8m0" else size
-        step = xp.maximum(float(info.eps) * binade, 0 * size + scale * float(info.smallest_subnormal))
-    error = y.error + step / 2 + 4 * FLOAT32_ROUNDING * size + (size - reach).clip(min=0)
-    return Estimate(y.value, xp.where(xp.isinf(size), np.inf, error))
-
-
-def _rotated(y: Estimate, size: int, worst_case: bool) -> Estimate:
-    """Under signs that differ from row to row of the matrix, a rotation keeps the size of a block's errors."""
-    value, error = rotated(y, size)
-    if worst_case:
-        return Estimate(value, error)
-    xp, blocks = library(value), y.error.reshape(-1, size)
-    typical = xp.zeros_like(blocks) + (blocks**2).mean(-1)[:, None] ** 0.5
-    return Estimate(value, typical.reshape(value.shape))
-
-
-def _product(a: Values, w: Values, bias: Values | None, accumulator: str, worst_case: bool) -> Estimate:
-    size = magnitude(a, w)
-    if not worst_case:
-        size = library(a).minimum(size, abs(linear(a, w)) + _DEVIATIONS * linear(a**2, w**2) ** 0.5)
-    return accumulated(linear(a, w, bias), size, accumulator, bias is not None)
-
-
-@np.errstate(all="ignore")
-def expect_moe(
-    a: Operand,
-    experts: Experts,
-    ids: Array,
-    weights: Values | None,
-    *,
-    out_dtype: DTypeLike,
-    accumulator: str = "float32",
-    expert_map: Array | None = None,
-    worst_case: bool = False,
-) -> Expected:
-    """The layer with nothing rounded after `a`, and each element's bound. `ids` and `expert_map` are numpy's.
-
-    With `worst_case` every error may have the same sign. That holds for any data, but for sums that cancel it is wider
-    than the result. By default, errors that neither share a sign nor follow the values' add as independent ones do.
-    """
-    values, (tokens, top_k) = values_of(a), ids.shape
-    routing = route(ids, experts.down.shape[0], expert_map=expert_map, per_row=1)
-    xp, local = library(values), local_experts(ids, experts.down.shape[0], expert_map)
-    total, worst, steady, variance = (zeros((tokens, experts.down.shape[1]), values) for _ in range(4))
-    for expert, places in groups(routing.offsets, ids.size):
-        slots = routing.gather[places].astype(np.int64)
-        token, rank = np.divmod(slots, top_k)
-        rows, down = values[token if len(values) == tokens else slots], matrix_of(experts.down, expert)
-        gate_up, bias = matrix_of(experts.gate_up, expert), expert_bias(experts.gate_up_bias, expert)
-        hidden = _product(rows, gate_up, bias, accumulator, worst_case).stored(out_dtype)
-        hidden = hidden.gated(experts.gate).stored(out_dtype)
-        if experts.hadamard is not None:
-            hidden = _rotated(hidden, experts.hadamard, worst_case).stored(out_dtype)
-        if experts.intermediate is not None:
-            hidden = _quantized(hidden, experts.intermediate, experts.intermediate_scale)
-        y = _product(hidden.value, down, expert_bias(experts.down_bias, expert), accumulator, worst_case)
-        carried = magnitude(hidden.error, down)
-        carried = xp.where(xp.isinf(hidden.error).any(-1)[:, None], np.inf, carried)
-        error = Estimate(y.value, y.error + accumulated(carried, carried, accumulator, False).error + carried)
-        error = error.stored(out_dtype).error + (top_k + 1) * FLOAT32_ROUNDING * (abs(y.value) + carried)
-        coherent = xp.maximum(abs(linear(hidden.error * xp.sign(hidden.value), down)), abs(linear(hidden.error, down)))
-        squares = linear(hidden.error**2, down**2)
-        # What a random sum of these errors would reach anyway is counted in `variance`.
-        coherent = (coherent - _DEVIATIONS * squares**0.5).clip(min=0)
-        repeats = int((local[token] == expert).sum(-1).max())
-        for slot in np.unique(rank).tolist():
-            mine, at = np.flatnonzero(rank == slot), token[rank == slot]
-            weight = 1.0 if weights is None else doubles(weights[at, slot])[:, None]
-            total[at] += weight * y.value[mine]
-            worst[at] += xp.where(xp.isinf(error[mine]), np.inf, abs(weight) * error[mine])
-            steady[at] += abs(weight) * (error - carried + 2 * coherent)[mine]
-            variance[at] += repeats * weight**2 * squares[mine]
-    bound = (
-        worst
-        if worst_case
-        else xp.where(xp.isinf(worst), worst, xp.minimum(worst, steady + _DEVIATIONS * variance**0.5))
-    )
-    return Estimate(total, bound).output(out_dtype)

@@ -51,7 +51,7 @@ def _scale_and_zero_point(x: Array, format: Format) -> tuple[Array, Array]:
     above = _group_maxima(x, format, lambda values: values.clip(min=0))
     below = _group_maxima(x, format, lambda values: values.clip(max=0))
     with np.errstate(all="ignore"):
-        scale = float_scale(above / 2 + below / 2, (greatest - least) / 2, format.scale)
+        scale = float_scale(above / np.float32(2) + below / np.float32(2), (greatest - least) / 2, format.scale)
         zero_point = (least + np.rint(below / decode_scale(scale, format.scale))).clip(max=greatest)
     return scale, np.nan_to_num(zero_point).astype(np.int8)
 

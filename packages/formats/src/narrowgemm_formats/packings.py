@@ -48,8 +48,8 @@ class Int4Packing:
             raise ValueError(f"values is {values.dtype} {list(values.shape)}; use integers [N, K]")
         if values.size and not -8 <= values.min() <= values.max() <= 7:
             raise ValueError(f"values runs from {values.min()} to {values.max()}; int4 holds -8 to 7")
-        lines = values if self.axis == "K" else values.T
-        padded = np.pad(lines.astype(np.int8), ((0, 0), (0, -lines.shape[1] % len(self.order))))
+        rows = values if self.axis == "K" else values.T
+        padded = np.pad(rows.astype(np.int8), ((0, 0), (0, -rows.shape[1] % len(self.order))))
         runs = padded.reshape(len(padded), padded.shape[1] // len(self.order), len(self.order))
         codes = (runs[..., self.order] + self.excess).view(np.uint8) & np.uint8(0xF)
         words = np.ascontiguousarray(pack_nibbles(codes)).view(self.dtype)[..., 0]
@@ -61,9 +61,9 @@ class Int4Packing:
                 f"words is {words.dtype} {list(words.shape)}; "
                 f"a weight {list(shape)} is stored as {self.dtype} {list(self.stored_shape(shape))}"
             )
-        lines = np.ascontiguousarray(words.T if self._runs_down_columns else words)
-        runs = unpack_nibbles(lines[..., None].view(np.uint8))[..., np.argsort(self.order)]
-        codes = runs.reshape(len(lines), lines.shape[1] * len(self.order)).astype(np.int8)
+        rows = np.ascontiguousarray(words.T if self._runs_down_columns else words)
+        runs = unpack_nibbles(rows[..., None].view(np.uint8))[..., np.argsort(self.order)]
+        codes = runs.reshape(len(rows), rows.shape[1] * len(self.order)).astype(np.int8)
         values = ((codes - self.excess + 8) & 0xF) - 8
         return np.ascontiguousarray((values if self.axis == "K" else values.T)[: shape[0], : shape[1]])
 

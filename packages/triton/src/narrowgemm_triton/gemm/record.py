@@ -143,10 +143,12 @@ class GeneralGemm(GemmKernel[Tile]):
         groups, native, slots = _groups_scaled_each_tile(problem), _is_native(problem), scheduler.slots
         k_tile = _SCALED_K if native else 16 if _dot_type(problem) == "float32" else config.k  # longer ones spill
         dot = Dot(
-            getattr(tl, _dot_type(problem)),
-            native,
-            *(tl.constexpr(_SCALED_ELEMENTS.get(operand.element)) for operand in operands),
-            *(tl.constexpr(_carried(problem, operand.format)) for operand in operands),
+            dtype=getattr(tl, _dot_type(problem)),
+            native=native,
+            a_element=tl.constexpr(_SCALED_ELEMENTS.get(problem.a.element)),
+            w_element=tl.constexpr(_SCALED_ELEMENTS.get(problem.w.element)),
+            a_carries=tl.constexpr(_carried(problem, problem.a.format)),
+            w_carries=tl.constexpr(_carried(problem, problem.w.format)),
             scales_each_tile=bool(groups),
         )
         schedule = Schedule(

@@ -17,7 +17,7 @@ def combine(
     across = tl.cdiv(H, COLUMNS)
     token = (tl.program_id(0) // across).to(tl.int64)
     columns = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
-    total = tl.zeros((COLUMNS,), tl.float32)
+    accumulator = tl.zeros((COLUMNS,), tl.float32)
     grid_dependency_wait(PDL)
     for first in range(0, TOP_K, IN_FLIGHT):
         rows: tl.tuple = ()
@@ -37,7 +37,7 @@ def combine(
                 factors += (tl.where(kept, weight.to(tl.float32), 0.0),)
         for i in tl.static_range(IN_FLIGHT):
             if weights is None:
-                total += rows[i].to(tl.float32)
+                accumulator += rows[i].to(tl.float32)
             else:
-                total += rows[i].to(tl.float32) * factors[i]
-    tl.store(out.base + token * out.strides[0] + columns * out.strides[1], total, columns < H)
+                accumulator += rows[i].to(tl.float32) * factors[i]
+    tl.store(out.base + token * out.strides[0] + columns * out.strides[1], accumulator, columns < H)

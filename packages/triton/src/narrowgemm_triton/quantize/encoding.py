@@ -33,11 +33,7 @@ class Scales(NamedTuple):
 @triton.jit
 def sizes(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
     """What a scale follows the maxima of: magnitudes, or with a zero point how far values lie above 0 and below it."""
-    if FORMAT.zero_point:
-        sides = (larger(values, 0.0), larger(-values, 0.0))
-    else:
-        sides = (tl.abs(values),)
-    return sides
+    return (larger(values, 0.0), larger(-values, 0.0)) if FORMAT.zero_point else (tl.abs(values),)
 
 
 @triton.jit

@@ -61,7 +61,7 @@ def _row_maxima(runs: tl.tuple, FORMAT: tl.constexpr) -> tl.tuple:
 def _tensor_scale(out: Output, maxima: tl.tensor, count: tl.tensor, FORMAT: tl.constexpr) -> Scales:
     index = tl.arange(0, MOST_MAXIMA)[None, :]
     maximum = tl.reduce(tl.load(maxima + index, index < count, 0), 1, larger, keep_dims=True)
-    scales = choose_scales((maximum,), None, FORMAT)
+    scales: Scales = choose_scales((maximum,), None, FORMAT)
     tl.store(out.scale.base + tl.zeros((1, 1), tl.int32), scales.codes, tl.program_id(0) == 0)
     return scales
 

@@ -99,8 +99,8 @@ def _mean(sums: tl.tensor, window: Window) -> tl.tensor:
 
 
 @triton.jit
-def _moments(source: Source, window: Window, mean: tl.tensor, squares: tl.tensor) -> Moments:
-    return Moments(mean, tl.where(window.real[:, None], tl.rsqrt(_mean(squares, window) + source.eps), 0.0))
+def _reciprocal(source: Source, window: Window, squares: tl.tensor) -> tl.tensor:
+    return tl.where(window.real[:, None], tl.rsqrt(_mean(squares, window) + source.eps), 0.0)
 
 
 @triton.jit
@@ -114,7 +114,7 @@ def _moments_of_runs(source: Source, window: Window, runs: tl.tuple, NORM: tl.co
     for i in tl.static_range(len(runs)):
         centered = _centered(runs[i], moved(window, i * runs[i].shape[1]), mean, NORM)
         squares = tl.fma(centered, centered, squares)
-    return _moments(source, window, mean, squares)
+    return Moments(mean, _reciprocal(source, window, squares))
 
 
 @triton.jit
@@ -131,7 +131,7 @@ def swept_moments(source: Source, window: Window, NORM: tl.constexpr, RUN: tl.co
         at = moved(window, first)
         centered = _centered(_summed(source, at, 1, RUN, False)[0], at, mean, NORM)
         squares = tl.fma(centered, centered, squares)
-    return _moments(source, window, mean, squares)
+    return Moments(mean, _reciprocal(source, window, squares))
 
 
 @triton.jit
