@@ -203,8 +203,8 @@ def as_fp8_checkpoint(model, folder, format, config, wanted, tensors=None):
 
 def check_stacked(experts, floats, prefix, names=("gate_proj", "up_proj", "down_proj")):
     gate, up, down = (torch.stack([floats[f"{prefix}.{e}.{name}.weight"] for e in range(4)]) for name in names)
-    assert torch.equal(ng.dequantize(experts.gate_up_proj), torch.cat([gate, up], 1))
-    assert torch.equal(ng.dequantize(experts.down_proj), down)
+    assert torch.equal(ng.dequantize(experts.gate_up_proj.qtensor), torch.cat([gate, up], 1))
+    assert torch.equal(ng.dequantize(experts.down_proj.qtensor), down)
 
 
 @pytest.mark.parametrize(("inner", "format"), [(128, "fp8_block128"), (48, "fp8_group128")])
@@ -266,6 +266,13 @@ def test_llama4s_experts_stack_from_a_quantizers_separate_ones(tmp_path):
     model = pretrained(tmp_path)
     check_stacked(model.get_submodule(prefix), floats, prefix)
     assert relative_error(model(IDS).logits, source(IDS).logits) < 0.05
+
+
+def test_a_quantized_router_comes_as_its_floats(tmp_path):
+    config = transformers.MixtralConfig(**TINY, hidden_size=32, intermediate_size=48, num_local_experts=4)
+    floats = as_fp8_checkpoint(AutoModelForCausalLM.from_config(config), tmp_path, "fp8_tensor", {}, ["gate", "q_proj"])
+    for model in (loaded(tmp_path), pretrained(tmp_path)):
+        assert torch.equal(model.model.layers[0].mlp.gate.weight, floats["model.layers.0.block_sparse_moe.gate.weight"])
 
 
 def test_a_fused_layer_is_split_as_transformers_splits_it(tmp_path):

@@ -51,8 +51,7 @@ def is_ours(config: Mapping[str, Any] | None) -> bool:
 def _form(shards: Shards, config: Mapping[str, Any] | None, by_name: bool) -> Form:
     if is_ours(config) and has_schemes(shards.tensors):
         return Form.RENAMED
-    alone = bool(shards.metadata) and not shards.document()
-    return Form.STATE_DICT if alone or (is_native(shards) and not by_name) else Form.ORIGINAL
+    return Form.STATE_DICT if is_native(shards) and not by_name else Form.ORIGINAL
 
 
 def open_checkpoint(shards: Shards, config: Mapping[str, Any] | None = None) -> Checkpoint:

@@ -1,7 +1,6 @@
 """The two ways in which `convert` finds a checkpoint's layers: in its model, or else by its tensors' names."""
 
 import json
-import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -18,6 +17,7 @@ from ..integrations._loading import Loading
 from ..nn import Scheme
 from ..nn._plan import Plan, match_plan, read_plan, refuse, shape_fault
 from ..nn._replace import weight_names
+from ..nn._stacked import is_stacked, routers
 from ..nn._stored import SCHEME_KEY, stored_scheme, stored_weight
 from ..nn._weight import quantize_weight
 from .checkpoint import BY_NAME_STEM, Checkpoint, open_checkpoint
@@ -122,14 +122,14 @@ class ByModel(Converter):
         self.stem, self.state, self.descriptions = integration.WEIGHTS_STEM, float_state(model), dict[str, str]()
         modules = dict(model.named_modules(remove_duplicate=False))
         layers = [name for name, module in modules.items() if name and weight_names(module)]
+        stacks = [name for name in layers if is_stacked(modules[name])]
+        *_, overruled = match_plan(read_plan(plan), layers, {}, routers(modules), stacks)
         checkpoint = integration.prepare_to_save(model, checkpoint)
-        with warnings.catch_warnings(record=True) as overruled:  # a tool that sorts a JSON file's keys puts "*" first
-            warnings.simplefilter("always")
-            self.loading = Loading(model, checkpoint, plan)
-        faults = [str(warning.message) for warning in overruled] + self._missing(checkpoint)
-        refuse(_NOTHING_CONVERTED, faults or ["the plan quantizes no layer"] * (not self.loading.layers))
-        self.dropped = [name for name in self.loading.rest if name not in self.state and not is_spare(model, name)]
-        self.rest = {name: source for name, source in self.loading.rest.items() if name not in self.dropped}
+        refuse(_NOTHING_CONVERTED, overruled + self._missing(checkpoint))
+        self.loading = Loading(model, checkpoint, plan)
+        refuse(_NOTHING_CONVERTED, ["the plan quantizes no layer"] * (not self.loading.layers))
+        self.rest = {name: x for name, x in self.loading.rest.items() if name in self.state or is_spare(model, name)}
+        self.dropped = [name for name in self.loading.rest if name not in self.rest]
         self.quantized = list(self.loading.layers)
         self.left_alone = [name for name in layers if name not in self.loading.layers]
         self.count = len(self.rest) + len(self.quantized)
@@ -172,6 +172,7 @@ class ByModel(Converter):
         stored = self.integration.stored_names(self.model, list(self.descriptions))
         groups = groups_of({module_of(stored[key]): self.descriptions[key] for key in stored})
         config = self.config | {"quantization_config": Config(groups=groups).to_dict()}
+        config.pop("transformers_weights", None)  # the source's own file name
         if "_class_name" not in config and not config.get("dtype") and not config.get("torch_dtype"):
             config["dtype"] = str(self.model.config.dtype).removeprefix("torch.")  # or it is guessed from a scale's
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

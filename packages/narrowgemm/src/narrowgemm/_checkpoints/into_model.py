@@ -15,7 +15,7 @@ from ..nn._parameter import QuantizedWeight
 from ..nn._plan import refuse
 from ..nn._replace import check_model, install, weight_names
 from ..nn._weight import decoded
-from .checkpoint import Checkpoint, naming, open_checkpoint
+from .checkpoint import Checkpoint, Form, naming, open_checkpoint
 from .fitting import (
     State,
     fill_ties,
@@ -114,6 +114,8 @@ def load_model(model: Model, path: StrPath) -> Model:
     modules, state, faults = dict(model.named_modules(remove_duplicate=False)), float_state(model), list[str]()
     with naming(path):
         checkpoint = open_checkpoint(shards)
+        if not shards.document() and not checkpoint.by_name:  # a file without a config
+            checkpoint.form = Form.STATE_DICT
         if not checkpoint.from_peer:
             _expand_mixed_experts(checkpoint, modules)
         if integration:

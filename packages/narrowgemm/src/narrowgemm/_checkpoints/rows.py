@@ -13,7 +13,9 @@ from .weights import Weight
 
 
 def _take(parts: Sequence[torch.Tensor], rows: torch.Tensor) -> torch.Tensor:
-    return torch.cat([as_bytes(part) for part in parts])[rows].view(parts[0].dtype)
+    joined = torch.cat([as_bytes(part) for part in parts])
+    in_order = torch.equal(rows.flatten(), torch.arange(len(joined), device="cpu"))  # which saves a copy of the stack
+    return (joined.unflatten(0, rows.shape) if in_order else joined[rows]).view(parts[0].dtype)
 
 
 def _for_each_row(q: QTensor, per_block: torch.Tensor) -> torch.Tensor:

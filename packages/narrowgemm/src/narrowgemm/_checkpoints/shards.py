@@ -15,6 +15,7 @@ INDEX_SUFFIX = ".safetensors.index.json"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
+_ATTEMPTS = 100
 _USUAL_STEMS = ("model", "diffusion_pytorch_model")
 _NUMBERED = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})\.safetensors")
 
@@ -29,7 +30,7 @@ def _mapped(file: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
 
     safetensors finds the file by name for its header and again for its data, so a save may replace it in between.
     """
-    while True:
+    for _ in range(_ATTEMPTS):
         before = _identity(file)
         try:
             with safe_open(file, "pt") as opened:
@@ -43,6 +44,7 @@ def _mapped(file: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
             else:
                 cause = "is truncated, damaged or not a safetensors file"
             raise ValueError(f"{str(file)!r} {cause} ({' '.join(str(error).split())})") from None
+    raise OSError(f"{str(file)!r} keeps changing; open it once it is written")
 
 
 def _indexed(index: Path) -> dict[str, Path]:

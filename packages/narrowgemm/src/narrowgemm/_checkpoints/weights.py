@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from .._tensor.qtensor import QTensor
@@ -46,12 +47,13 @@ def loaded_size(parts: Iterable[torch.Tensor]) -> int:
 
 
 def _is_finite(part: torch.Tensor) -> bool:
+    """In numpy, whose calls cost far less than torch's, since a checkpoint may have 100,000 tensors."""
     if part.numel() == 0 or not part.is_floating_point():
         return True
     if part.dtype in _FIRST_SPECIAL:
-        first = _FIRST_SPECIAL[part.dtype]
-        return int(part.view(torch.int8).max()) < first and int(part.view(torch.uint8).max()) < 0x80 + first
-    return bool(part.isfinite().all())
+        codes, first = part.view(torch.uint8).numpy(), _FIRST_SPECIAL[part.dtype]
+        return bool(codes.view(np.int8).max() < first and codes.max() < 0x80 + first)
+    return bool(np.isfinite(part.float().numpy()).all())
 
 
 def check_finite(weight: Weight) -> Weight:

@@ -3,8 +3,10 @@
 import re
 import warnings
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from narrowgemm_formats import Format
 
@@ -33,6 +35,21 @@ _IN_A_BLOCK = re.compile(r"\.\d+\.")
 def _quantized_size(format: Format, shape: torch.Size) -> int:
     data, scales = (torch.Size(sizes).numel() for sizes in (format.data_shape(shape), format.scale_shape(shape)))
     return data + scales * (STORAGE[format.scale].itemsize + format.zero_point)
+
+
+def _without_values(layer: torch.nn.Module, state: dict[str, torch.Tensor], prefix: str, metadata: object) -> None:
+    for name in takewhile(lambda name: name.startswith(prefix), reversed(list(state))):
+        state[name] = state[name].to("meta")
+
+
+def list_names_only(model: torch.nn.Module) -> list[RemovableHandle]:
+    """Until these hooks are removed, the layers on a GPU put no values in the model's state dict.
+
+    The libraries take state dicts while they load, only for the names. Each would hold a plain copy of every weight.
+    """
+    layers = [layer for layer in model.modules() if isinstance(layer, QuantizedModule)]
+    on_gpu = [layer for layer in layers if next(layer.parameters()).device.type not in ("cpu", "meta")]
+    return [layer.register_state_dict_post_hook(_without_values) for layer in on_gpu]
 
 
 class Loading:

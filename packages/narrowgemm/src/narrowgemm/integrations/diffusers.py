@@ -14,6 +14,7 @@ import torch
 from diffusers.models.model_loading_utils import _determine_param_device, load_state_dict
 from diffusers.quantizers import DiffusersQuantizer, auto
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
+from torch.utils.hooks import RemovableHandle
 
 from .._checkpoints.checkpoint import METHOD, Checkpoint, is_ours, naming, open_checkpoint
 from .._checkpoints.fitting import module_of
@@ -25,7 +26,7 @@ from ..nn._module import QuantizedModule
 from ..nn._replace import install
 from ._config import Config, description, groups_of
 from ._libraries import quantized_layers
-from ._loading import Loading
+from ._loading import Loading, list_names_only
 
 __all__ = ["NarrowgemmConfig"]
 
@@ -91,6 +92,7 @@ class NarrowgemmQuantizer(DiffusersQuantizer):  # type: ignore[misc]
         self.device_map: Any = None
         self.pending: tuple[Any, Loading] | None = None
         self.loaded_keys: list[str] = []
+        self.hooks: list[RemovableHandle] = []
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         """It is called last with the device map that will be used."""
@@ -139,9 +141,12 @@ class NarrowgemmQuantizer(DiffusersQuantizer):  # type: ignore[misc]
         with naming(self.files[0].parent):
             for name, layer in loading.new_layers(devices):
                 install(model, name, layer)
+        self.hooks = list_names_only(model)
         return {name: value_of(source) for name, source in loading.rest.items()}
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        while self.hooks:
+            self.hooks.pop().remove()
         if layers := quantized_layers(model):
             mark(model, layers)
             if self.quantization_config.plan and diffusers.utils.logging.is_progress_bar_enabled():

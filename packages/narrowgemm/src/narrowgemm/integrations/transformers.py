@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.utils.hooks import RemovableHandle
 from tqdm import tqdm
 from transformers import modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -36,7 +37,7 @@ from ..nn._stored import SCHEME_KEY
 from ._config import Config, description, groups_of
 from ._conversions import in_model_names, keep_only_renamings, stored_names
 from ._libraries import quantized_layers
-from ._loading import Loading
+from ._loading import Loading, list_names_only
 
 __all__ = ["NarrowgemmConfig"]
 
@@ -51,7 +52,7 @@ class NarrowgemmConfig(Config, QuantizationConfigMixin):  # type: ignore[misc]
 def mark(model: Any, layers: Mapping[str, QuantizedModule]) -> None:
     keep_only_renamings(model)
     stored = stored_names(model, [f"{name}.{SCHEME_KEY}" for name in layers])
-    for config in (model.config, model.config.get_text_config(decoder=True)):
+    for config in (model.config, getattr(model.config, "text_config", None) or model.config):
         for key in ("quantization_config", "compression_config"):
             vars(config).pop(key, None)
     descriptions = {module_of(stored[key]): description(layers[module_of(key)]) for key in stored}
@@ -60,9 +61,8 @@ def mark(model: Any, layers: Mapping[str, QuantizedModule]) -> None:
 
 def read_settings(model: Any, shards: Shards) -> Any:
     """The folder's generation config, if it has one that this model can use."""
-    if model.can_generate() and shards.document("generation_config.json"):
-        return transformers.GenerationConfig.from_pretrained(str(shards.folder))
-    return None
+    stored = shards.document("generation_config.json") if model.can_generate() else None
+    return type(model.generation_config).from_dict(stored) if stored else None
 
 
 def finish_loading(model: Any, generation_config: Any, untied: Sequence[str]) -> None:
@@ -128,6 +128,7 @@ class NarrowgemmQuantizer(HfQuantizer):  # type: ignore[misc]
         self.shards: Shards | None = None
         self.sizes: dict[str, int] = {}
         self.loaded = False
+        self.hooks: list[RemovableHandle] = []
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -170,6 +171,7 @@ class NarrowgemmQuantizer(HfQuantizer):  # type: ignore[misc]
         info, index = _load_tensors(model=model, state_dict=rest, load_config=plain, **kwargs)
         model._weight_conversions = [rule for rule in rules if rule.was_used()]
         _install_layers(model, loading, load_config, index)
+        self.hooks = list_names_only(model) if load_config.hf_quantizer is self else []
         info.missing_keys -= {name for name in info.missing_keys if module_of(name) in loading.layers}
         info.unexpected_keys |= set(loading.unplaced())
         for target, source in list(model.all_tied_weights_keys.items()):
@@ -178,6 +180,8 @@ class NarrowgemmQuantizer(HfQuantizer):  # type: ignore[misc]
         return info, index
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        while self.hooks:
+            self.hooks.pop().remove()
         if layers := quantized_layers(model):
             mark(model, layers)
             if not self.pre_quantized and transformers.utils.logging.is_progress_bar_enabled():

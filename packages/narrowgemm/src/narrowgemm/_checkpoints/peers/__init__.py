@@ -37,7 +37,7 @@ def quantization_config(shards: Shards) -> Mapping[str, Any] | None:
     config = shards.document()
     places = (config, field(config, "text_config", dict, {}))
     found = (field(place, key, dict, None) for place in places for key in ("quantization_config", "compression_config"))
-    if own := next(filter(None, found), None):
+    if (own := next(filter(None, found), None)) or not quantized_layers(shards.tensors):
         return own
     if modelopt := field(shards.document("hf_quant_config.json"), "quantization", dict, None):
         return {"quant_method": "modelopt", **modelopt}

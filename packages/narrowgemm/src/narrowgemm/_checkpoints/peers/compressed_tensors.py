@@ -146,7 +146,8 @@ def _rotations(config: Mapping[str, Any]) -> list[_Rotation]:
 class CompressedTensors(Peer):
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
-        self.rotations = _rotations(config)
+        self.rotations, self.ignored = _rotations(config), set(names(config, "ignore"))
+        self.ignored_kinds = [target for target in self.ignored if target == "Linear" or target.startswith("re:")]
         if (sparse := field(field(config, "sparsity_config", dict, {}), "format", str, "dense")) != "dense":
             raise ValueError(f"the checkpoint is stored as {sparse!r}, and sparse storage is not supported")
 
@@ -163,7 +164,7 @@ class CompressedTensors(Peer):
                 raise ValueError(f"layer {name!r}: its input is rotated, which only a quantized layer's may be")
 
     def _group(self, name: str) -> Any:
-        if any(_closeness(name, target) for target in names(self.config, "ignore")):
+        if name in self.ignored or any(_closeness(name, target) for target in self.ignored_kinds):
             raise unquantized_by("ignore")
         groups = field(self.config, "config_groups", dict).values()
         ranked = [(_closeness(name, target), group) for group in groups for target in names(group, "targets")]

@@ -9,7 +9,7 @@ from narrowgemm_formats import Format
 
 from ..documents import choice, field
 from ..weights import Weight
-from .layer import Peer, StoredLayer, int4_data, matches_expression, unpacked_int4, weight_of, with_activations
+from .layer import Peer, StoredLayer, int4_data_across, matches_expression, unpacked_int4, weight_of, with_activations
 
 
 def _format(config: Mapping[str, Any], widths: tuple[int, ...]) -> Format:
@@ -62,6 +62,6 @@ class Awq(Peer):
         format = _format(self.config, (4,))
         words, zeros = layer.take("qweight", [torch.int32], 2), layer.take("qzeros", [torch.int32], 2)
         scales = _scales(layer, format)
-        data = int4_data(unpacked_int4(words, "awq", (len(scales), len(words))))
+        data = int4_data_across(words, "awq", len(scales))
         zero_point = unpacked_int4(zeros, "awq", (len(scales), len(zeros)))
         return with_activations(weight_of(data, scales, format, zero_point), None)

@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -110,11 +111,15 @@ def unquantized_by(key: str) -> ValueError:
     return ValueError(f"its tensors are quantized, but the config's {key!r} leaves it unquantized")
 
 
+@cache
+def _scheme(activations: Format | str | None, weights: Format, static: bool, rounding: str | None) -> Scheme:
+    return Scheme(activations, weights, input_scale=CALIBRATED if static else None, activation_rounding=rounding)
+
+
 def with_activations(
     q: QTensor, activations: Format | str | None, input_scale: torch.Tensor | None = None, rounding: str | None = None
 ) -> Weight:
-    static = None if input_scale is None else CALIBRATED
-    return Weight(q, Scheme(activations, q.format, input_scale=static, activation_rounding=rounding), input_scale)
+    return Weight(q, _scheme(activations, q.format, input_scale is not None, rounding), input_scale)
 
 
 def matches_expression(name: str, pattern: str, prefix: str = "re:") -> bool:
@@ -139,7 +144,7 @@ def weight_of(
 ) -> QTensor:
     """Zero points that are all zero are left out, since the symmetric formats are faster."""
     zero_point = zero_point.contiguous() if zero_point is not None and zero_point.any() else None
-    format = replace(format, zero_point=zero_point is not None)
+    format = format if zero_point is None else replace(format, zero_point=True)
     try:
         return QTensor.from_parts(
             data.contiguous(), scale.contiguous(), format, zero_point=zero_point, global_scale=global_scale
@@ -161,6 +166,20 @@ def unpacked_int4(words: torch.Tensor, packing: str, shape: tuple[int, int]) -> 
         return torch.from_numpy(INT4_PACKINGS[packing].unpack(words.numpy(), shape))
     except ValueError as error:
         raise ValueError(f"the config contradicts its tensors: {error}") from None
+
+
+def int4_data_across(words: torch.Tensor, packing: str, rows: int) -> torch.Tensor:
+    """The plain data of words `[K, N/8]`, as AWQ packs them. Working on whole words is far faster than unpacking."""
+    how = INT4_PACKINGS[packing]
+    if len(words) % 2 or words.shape != how.stored_shape((rows, len(words))):
+        raise ValueError(
+            f"the config contradicts its tensors: words {list(words.shape)} are no [K, N/8] for N = {rows}"
+        )
+    even, odd, low = words[0::2], words[1::2], 0x0F0F0F0F
+    planes = [(even & low) | ((odd & low) << 4), ((even >> 4) & low) | (odd & ~low)]  # of even and of odd nibbles
+    columns = torch.stack([plane.view(torch.uint8).T.contiguous().unflatten(0, (-1, 4)) for plane in planes], 2)
+    nibbles = [how.order.index(row) for row in range(8)]
+    return columns.flatten(1, 2)[:, nibbles].flatten(0, 1)[:rows] ^ (0x11 * how.excess)
 
 
 def check_sylvester(name: str, matrix: torch.Tensor) -> None:

@@ -19,6 +19,7 @@ from .layer import (
     block_of,
     check_sylvester,
     int4_data,
+    int4_data_across,
     matches_expression,
     rotated_in_blocks,
     unpacked_int4,
@@ -137,8 +138,7 @@ class Quark(Peer):
             return weight_of(layer.data("weight", format), scale, format)
         words, method = layer.take("weight", [torch.int32], 2), field(self.export, "pack_method", str)
         if grouped and method in ("order", "reorder") and scale.ndim == 2:
-            values = unpacked_int4(words, f"quark_{method}", (scale.shape[1], len(words)))
-            return weight_of(int4_data(values), scale.T, format)
+            return weight_of(int4_data_across(words, f"quark_{method}", scale.shape[1]), scale.T, format)
         if format.block == (1, None) and method == "reorder":
             values = unpacked_int4(words, "quark_channel", (len(words), 8 * words.shape[1]))
             return weight_of(int4_data(values), scale, format)
