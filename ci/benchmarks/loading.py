@@ -1,4 +1,4 @@
-"""How long `narrowgemm.load` takes for a file of many small tensors, beside safetensors itself.
+"""The CPU time that `narrowgemm.load` takes for a file of many small tensors, beside safetensors itself.
 
 `python -m benchmarks.loading`, from ci/. It exits with 1 if ours takes more than three times as long.
 """
@@ -6,7 +6,9 @@
 import argparse
 import sys
 import tempfile
+import time
 import timeit
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -36,7 +38,7 @@ def main() -> int:
         files["a peer's"].with_name("config.json").write_text(config)
         for kind, file in files.items():
             theirs, ours = (
-                min(timeit.repeat(lambda: load(file), "gc.enable()", number=1, repeat=arguments.repeats))  # noqa: B023
+                min(timeit.repeat(partial(load, file), "gc.enable()", time.process_time, arguments.repeats, 1))
                 for load in (load_file, ng.load)
             )
             print(f"{kind:9} safetensors {theirs:.2f} s, narrowgemm {ours:.2f} s: {ours / theirs:.2f} times")

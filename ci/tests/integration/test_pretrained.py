@@ -218,6 +218,17 @@ def test_another_head_takes_the_quantized_body(tmp_path):
     assert torch.equal(classifier.model(IDS).last_hidden_state, expected)
 
 
+def test_convert_keeps_the_tensors_of_another_tasks_head(tmp_path):
+    source = transformers.BertForPreTraining(transformers.BertConfig(**SIZES)).eval()
+    source.save_pretrained(folder := tmp_path / "float")
+    (folder / "config.json").write_text(json.dumps(config_of(folder) | {"architectures": ["BertForMaskedLM"]}))
+    assert run_convert(folder, tmp_path / "out", {"*.encoder.*": PAIR}) == 0
+    expected = ng.quantize_model(source, {"*.encoder.*": PAIR})(IDS)
+    assert torch.equal(loaded(transformers.BertForMaskedLM, tmp_path / "out")(IDS).logits, expected.prediction_logits)
+    whole = transformers.BertForPreTraining.from_pretrained(tmp_path / "out")
+    assert torch.equal(whole(IDS).seq_relationship_logits, expected.seq_relationship_logits)
+
+
 def test_t5_keeps_its_float32_layers_in_float16(tmp_path):
     config = transformers.T5Config(vocab_size=32, d_model=32, d_ff=64, d_kv=16, num_layers=1, num_heads=2)
     kind, options = transformers.T5ForConditionalGeneration, {"dtype": torch.float16}

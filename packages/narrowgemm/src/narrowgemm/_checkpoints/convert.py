@@ -32,11 +32,10 @@ _WEIGHTS_SUFFIXES = (
 
 @dataclass(frozen=True)
 class Converted:
-    """`left_alone` are layers. `dropped` are tensors that the model has no place for, and `skipped` are files."""
+    """`left_alone` are layers, and `skipped` are files."""
 
     quantized: int
     left_alone: list[str]
-    dropped: list[str]
     skipped: list[str]
     bytes_before: int
     bytes_after: int
@@ -119,4 +118,4 @@ def convert(
             sum(file.stat().st_size for file in files) for files in (shards.metadata, folder.glob("*.safetensors"))
         )
     names = [entry.name for entry in skipped]
-    return Converted(len(converter.quantized), converter.left_alone, converter.dropped, names, before, after)
+    return Converted(len(converter.quantized), converter.left_alone, names, before, after)

@@ -1,6 +1,7 @@
 """The two ways in which `convert` finds a checkpoint's layers: in its model, or else by its tensors' names."""
 
 import json
+import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -17,7 +18,6 @@ from ..integrations._loading import Loading
 from ..nn import Scheme
 from ..nn._plan import Plan, match_plan, read_plan, refuse, shape_fault
 from ..nn._replace import weight_names
-from ..nn._stacked import is_stacked, routers
 from ..nn._stored import SCHEME_KEY, stored_scheme, stored_weight
 from ..nn._weight import quantize_weight
 from .checkpoint import BY_NAME_STEM, Checkpoint, open_checkpoint
@@ -40,7 +40,6 @@ class Converter(ABC):
     count: int
     quantized: list[str]
     left_alone: list[str]
-    dropped: list[str]
 
     @abstractmethod
     def entries(self, device: str) -> Iterator[Entries]: ...
@@ -93,7 +92,7 @@ class ByName(Converter):
             list(self.schemes),
             [name for name in self.weights if name not in self.schemes],
         )
-        self.count, self.dropped = len(self.rest) + len(self.schemes), []
+        self.count = len(self.rest) + len(self.schemes)
 
     def entries(self, device: str) -> Iterator[Entries]:
         yield from ({name: self.tensors[name]} for name in self.rest)
@@ -122,14 +121,16 @@ class ByModel(Converter):
         self.stem, self.state, self.descriptions = integration.WEIGHTS_STEM, float_state(model), dict[str, str]()
         modules = dict(model.named_modules(remove_duplicate=False))
         layers = [name for name, module in modules.items() if name and weight_names(module)]
-        stacks = [name for name in layers if is_stacked(modules[name])]
-        *_, overruled = match_plan(read_plan(plan), layers, {}, routers(modules), stacks)
         checkpoint = integration.prepare_to_save(model, checkpoint)
-        refuse(_NOTHING_CONVERTED, overruled + self._missing(checkpoint))
-        self.loading = Loading(model, checkpoint, plan)
+        refuse(_NOTHING_CONVERTED, self._missing(checkpoint))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "pattern .* has no effect", UserWarning)  # a fault, as in `_schemes`
+            try:
+                self.loading = Loading(model, checkpoint, plan)
+            except UserWarning as overruled:
+                refuse(_NOTHING_CONVERTED, [str(overruled)])
         refuse(_NOTHING_CONVERTED, ["the plan quantizes no layer"] * (not self.loading.layers))
-        self.rest = {name: x for name, x in self.loading.rest.items() if name in self.state or is_spare(model, name)}
-        self.dropped = [name for name in self.loading.rest if name not in self.rest]
+        self.rest = self.loading.rest
         self.quantized = list(self.loading.layers)
         self.left_alone = [name for name in layers if name not in self.loading.layers]
         self.count = len(self.rest) + len(self.quantized)
@@ -171,7 +172,8 @@ class ByModel(Converter):
         """Writes the config, and checks that every name leads back to its place in the model."""
         stored = self.integration.stored_names(self.model, list(self.descriptions))
         groups = groups_of({module_of(stored[key]): self.descriptions[key] for key in stored})
-        config = self.config | {"quantization_config": Config(groups=groups).to_dict()}
+        unused = [name for name in self.rest if name not in self.state and not is_spare(self.model, name)]
+        config = self.config | {"quantization_config": Config(groups=groups, unused=unused or None).to_dict()}
         config.pop("transformers_weights", None)  # the source's own file name
         if "_class_name" not in config and not config.get("dtype") and not config.get("torch_dtype"):
             config["dtype"] = str(self.model.config.dtype).removeprefix("torch.")  # or it is guessed from a scale's

@@ -15,6 +15,7 @@ from ..nn._parameter import QuantizedWeight
 from ..nn._plan import refuse
 from ..nn._replace import check_model, install, weight_names
 from ..nn._weight import decoded
+from . import documents
 from .checkpoint import Checkpoint, Form, naming, open_checkpoint
 from .fitting import (
     State,
@@ -121,6 +122,9 @@ def load_model(model: Model, path: StrPath) -> Model:
         if integration:
             checkpoint = integration.in_model_names(model, checkpoint)
         settings = integration and integration.read_settings(model, shards)
+        for name in documents.names(documents.field(shards.document(), "quantization_config", dict, {}), "unused"):
+            if name not in state:
+                checkpoint.tensors.pop(name, None)
         expand_routers(checkpoint, modules)
         fill_ties(checkpoint, tied_names(model, state))
         quantized, unused_scales = set(stored_layers(checkpoint, modules)), take_cache_scales(checkpoint, state)

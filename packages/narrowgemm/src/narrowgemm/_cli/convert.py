@@ -46,5 +46,4 @@ def run(arguments: argparse.Namespace) -> None:
     before, after = (tqdm.format_sizeof(size, "B") for size in (result.bytes_before, result.bytes_after))
     print(f"Quantized {result.quantized} layers: {before} to {after}.")
     _list("Left {} unquantized", result.left_alone)
-    _list("Dropped {} tensors that the model has no place for", result.dropped)
     _list("Did not copy these, which hold other weights or are linked folders", result.skipped)

@@ -50,11 +50,18 @@ def groups_of(descriptions: Mapping[str, str]) -> Groups:
 class Config:
     """`plan` is that of `quantize_model`, for a float checkpoint. Without one, the checkpoint must be quantized.
 
-    `groups` lists the layers of a model that is quantized already.
+    `groups` lists the layers of a model that is quantized already. `unused` names the tensors that `convert` kept
+    although the config's class has no place for them, such as another task's head.
     """
 
     def __init__(
-        self, plan: Plan | None = None, *, groups: Groups | None = None, quant_method: str = METHOD, **unknown: Any
+        self,
+        plan: Plan | None = None,
+        *,
+        groups: Groups | None = None,
+        unused: list[str] | None = None,
+        quant_method: str = METHOD,
+        **unknown: Any,
     ) -> None:
         if unknown:
             raise ValueError(f"NarrowgemmConfig has no option {min(unknown)!r}; give a plan, or upgrade narrowgemm")
@@ -62,12 +69,12 @@ class Config:
             plan = dict(plan)  # as `to_dict` writes it
         self.quant_method = Method.NARROWGEMM
         self.plan = None if plan is None else read_plan(plan)
-        self.groups = groups
+        self.groups, self.unused = groups, unused
 
     def to_dict(self) -> dict[str, Any]:
         """A plan becomes a list, since its order matters and config.json is written with sorted keys."""
         plan = self.plan and [[pattern, scheme and _record(scheme)] for pattern, scheme in self.plan.items()]
-        entries = {"quant_method": METHOD, "plan": plan, "groups": self.groups}
+        entries = {"quant_method": METHOD, "plan": plan, "groups": self.groups, "unused": self.unused}
         return json.loads(json.dumps({name: value for name, value in entries.items() if value is not None}))  # type: ignore[no-any-return]
 
     to_diff_dict = to_dict
