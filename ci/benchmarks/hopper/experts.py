@@ -8,7 +8,7 @@ import torch
 from narrowgemm._bench.experts import LayerShape, LayerWeights, OurLayer, routings
 from narrowgemm.backend import journal
 
-from .job import DEVICE, GROUPS_OF_128, OURS, Job, gaussian, operations, tuned_kernels
+from .job import DEVICE, FAST, GROUPS_OF_128, OURS, Job, gaussian, operations, tuned_kernels
 
 MODELS = {
     "Qwen3-30B": LayerShape(128, 8, 2048, 768),
@@ -18,6 +18,8 @@ MODELS = {
     "Mixtral-8x7B": LayerShape(8, 2, 4096, 14336),
 }
 UNIFORM, SKEWED = "uniform", "skewed"
+
+_MOST_DECODE_TOKENS = 128
 
 
 def _scratch(call):
@@ -54,21 +56,23 @@ class Experts(Job):
     def _routings(self, case):
         """Between them they read nearly every expert, which is several times what the L2 holds."""
         shape = MODELS[self.model]
-        count = shape.experts // shape.top_k if case.m == 1 else 4 if case.m <= 128 else 2
+        count = shape.experts // shape.top_k if case.m == 1 else 4 if case.m <= _MOST_DECODE_TOKENS else 2
         return self._once(case, partial(routings, shape, case.m, count, DEVICE, skewed=case.variant == SKEWED))
 
-    def _calls(self, layer, case):
+    def _calls(self, layer, case, **options):
         x = gaussian(case.m, layer.weights.shape.hidden, dtype=self.mode.out_dtype, seed=1)
-        calls = [partial(layer, x, routing) for routing in self._routings(case)]
+        calls = [partial(layer, x, routing, **options) for routing in self._routings(case)]
         layer.check([call() for call in calls][-1], x, self._routings(case)[-1])
         return calls
 
-    def _ours(self, format):
+    def _ours(self, format, **options):
         layer = OurLayer(self._weights(format), self.mode.kind)
 
         def calls(case):
+            if options and case.m <= _MOST_DECODE_TOKENS:
+                return []
             with journal() as choices:
-                checked = self._calls(layer, case)
+                checked = self._calls(layer, case, **options)
             tuned_kernels(choices)
             self._once(("scratch", case), partial(_scratch, checked[0]))
             return checked
@@ -80,9 +84,14 @@ class Experts(Job):
         return partial(self._calls, kind(weights, self.mode.activations))
 
     def contenders(self):
-        formats = {OURS: self.mode.weights, GROUPS_OF_128: "int4_group128"}
-        ours = {name: partial(self._ours, formats[name]) for name in (OURS, *self.variants)}
-        return ours | {kind.name: partial(self._peer, kind) for kind in self.peers}
+        every = {
+            OURS: partial(self._ours, self.mode.weights),
+            FAST: partial(self._ours, self.mode.weights, fast_accum=True),
+            GROUPS_OF_128: partial(self._ours, "int4_group128"),
+        }
+        return {name: every[name] for name in (OURS, *self.variants)} | {
+            kind.name: partial(self._peer, kind) for kind in self.peers
+        }
 
     def facts(self, case):
         _, top_k, hidden, intermediate = MODELS[self.model]

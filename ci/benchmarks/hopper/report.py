@@ -59,7 +59,7 @@ def _scratch(cases):
     return table(lines, "Model", "E", "k", "H", "I", *(f"MB at T = {m}" for m in tokens))
 
 
-def _four_bit(cases, phases, fast):
+def _four_bit(cases, phases):
     def slowdown(record, ours=OURS):
         times = record["times"]
         return times[ours] / times[GROUPS_OF_128] if ours in times and GROUPS_OF_128 in times else None
@@ -71,10 +71,10 @@ def _four_bit(cases, phases, fast):
             suites.FOUR_BIT_WEIGHTS[mode.weights],
         )
         costs = [part.cell(slowdown, most=most) for part in parts]
-        costs += [parts[-1].cell(partial(slowdown, ours=FAST), most=most)] * fast
-        ratios = [part.cell(least=1) for part in parts] + [parts[-1].cell(partial(ratio, ours=FAST), least=1)] * fast
+        costs += [parts[-1].cell(partial(slowdown, ours=FAST), most=most)]
+        ratios = [part.cell(least=1) for part in parts] + [parts[-1].cell(partial(ratio, ours=FAST), least=1)]
         lines.append([mode, *costs, *ratios])
-    columns = [*phases, *["with `fast_accum`"] * fast]
+    columns = [*phases, "with `fast_accum`"]
     return table(lines, "Mode", *(f"{what}: {name}" for what in ("Cost", "Ratio") for name in columns))
 
 
@@ -105,7 +105,7 @@ def _quantizers(cases):
 
 def _experts_page(cases, digest):
     layers, four_bit = cases.where("experts"), cases.where("4-bit experts")
-    summary = partial(_summary, rows=suites.EXPERT_ROWS, phases=suites.EXPERT_PHASES)
+    summary = partial(_summary, rows=suites.EXPERT_ROWS, phases=suites.EXPERT_PHASES, fast=True)
     tuned = layers.where(subjects=suites.TUNED_MODELS, variant=UNIFORM)
     skewed_phases = dict(list(suites.EXPERT_PHASES.items())[1:])
     skewed_rows = {mode: row._replace(targets=row.targets[1:]) for mode, row in suites.EXPERT_ROWS.items()}
@@ -119,7 +119,7 @@ def _experts_page(cases, digest):
         summary(layers.where(subjects=suites.UNTUNED_MODELS), targets=False),
         *("## Scratch", "The most that a call of ours holds beside its output, in any mode.", _scratch(layers)),
         *("## Other 4-bit formats", _FOUR_BIT, *provenance(four_bit, digest)),
-        _four_bit(four_bit, {"Decode": (1, 16, 128), "Prefill": (4096,)}, fast=False),
+        _four_bit(four_bit, {"Decode": (1, 16, 128), "Prefill": (4096,)}),
         *("## Every case", *every_case(layers, "T"), *every_case(four_bit, "T")),
     ]
 
@@ -172,7 +172,7 @@ def _dense_page(cases, digest):
         "4-bit dense": (
             "Other 4-bit formats",
             f"Over {shapes(suites.LLAMA_SHAPES)}. {_FOUR_BIT}",
-            _four_bit(cases.where("4-bit dense"), suites.DENSE_PHASES, fast=True),
+            _four_bit(cases.where("4-bit dense"), suites.DENSE_PHASES),
         ),
         "other": (
             "Modes with no quantized peer",

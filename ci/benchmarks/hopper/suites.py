@@ -114,7 +114,8 @@ def jobs():
     uniform, skewed = _cases(EXPERT_PHASES, UNIFORM), _cases(EXPERT_PHASES, SKEWED, least=2)
     for model in (*TUNED_MODELS, *UNTUNED_MODELS):
         for mode, row in EXPERT_ROWS.items():
-            yield Experts("experts", mode, uniform + skewed * (model in TUNED_MODELS), model, row.peers)
+            cases = uniform + skewed * (model in TUNED_MODELS)
+            yield Experts("experts", mode, cases, model, row.peers, (FAST,) * (mode.activations == "fp8_row"))
     for mode, row in BLOCK_ROWS.items():
         yield Block("block", mode, _cases(BLOCK_PHASES), "Llama-3-8B", *row.peers)
     yield from _dense("dense", DENSE_ROWS, SHAPES, DENSE_PHASES)
@@ -124,7 +125,7 @@ def jobs():
         for shape in LLAMA_SHAPES:
             yield Dense("4-bit dense", mode, _cases(DENSE_PHASES), *shape, (peers.Humming,), (FAST, GROUPS_OF_128))
         for model in TUNED_MODELS:
-            yield Experts("4-bit experts", mode, uniform, model, (peers.HummingLayer,), (GROUPS_OF_128,))
+            yield Experts("4-bit experts", mode, uniform, model, (peers.HummingLayer,), (FAST, GROUPS_OF_128))
     yield from _dense("untuned", DENSE_ROWS, UNTUNED_SHAPES, UNTUNED_PHASES)
     for mode, row in WAN_BLOCK_ROWS.items():
         yield Block("wan block", mode, _cases(WAN_PHASES), "Wan2.2-A14B", *row.peers)

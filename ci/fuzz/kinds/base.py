@@ -12,6 +12,7 @@ import torch
 import narrowgemm as ng
 from narrowgemm._dispatch.running import run
 from narrowgemm._dispatch.settings import Settings, current_settings
+from narrowgemm._ops.matrices import NeedsCopyError
 from narrowgemm.backend import Choice, kernels, pin
 
 from ..arena import Arena
@@ -124,7 +125,10 @@ class Call:
 
     def choices(self, arch):
         """Of the kernels that it runs; none unless the kernel's record allows the case."""
-        case, problem = self.case, self.problem(Settings(target=arch))
+        try:
+            case, problem = self.case, self.problem(Settings(target=arch))
+        except NeedsCopyError:  # no kernel would see these strides
+            return ()
         kernel = next(kernel for kernel in kernels() if kernel.name == case.kernel)
         layouts = kernel.layouts_for(problem)
         if kernel.declines(problem) or any(getattr(problem, name).layout not in layouts[name] for name in layouts):

@@ -61,23 +61,24 @@ class LayerCase(SlotsCase):
 
     @staticmethod
     def probes(kernel, arch):
-        return [(mode, [None]) for mode in _MODES]
+        return [((mode,), [None]) for mode in _MODES]
 
     @staticmethod
     def drawn(choose, kernel, tile, key):
+        [(a, w)] = key
         sizes = {
             "batch": choose([4, 9, 33]),
             "top_k": choose([2, 1, 4]),
             "k": choose([256, 320]),
             "n": choose([128, 192]),
         }
-        x = Stored(key[0] if key[0] in FLOATS else choose(FLOATS[:2]), data=choose(USUAL))
+        x = Stored(a if a in FLOATS else choose(FLOATS[:2]), data=choose(USUAL))
         options = {
             "gate": choose(["silu", "gpt-oss"]),
             "biased": choose([False, True]),
             "weight_input": choose(range(6)) == 3,
         }
-        return LayerCase.traits(choose, kernel, tile, a=key[0], w=key[1], x=x, **sizes, **options)
+        return LayerCase.traits(choose, kernel, tile, a=a, w=w, x=x, **sizes, **options)
 
     @property
     def roomy(self):
