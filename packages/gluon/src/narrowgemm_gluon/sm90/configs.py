@@ -4,13 +4,17 @@ from dataclasses import dataclass
 
 from narrowgemm.backend import GemmProblem
 from narrowgemm_formats import ceil_div
+from narrowgemm_reference import Gate
 
 from .traits import K_TILE, WARPGROUP_ROWS, Traits
+
+_SM_REGISTERS = 1 << 16
 
 
 def _count(problem: GemmProblem, rows: int, columns: int, swapped: bool) -> int:
     tokens, features = (rows, columns) if swapped else (columns, rows)
-    return problem.batch * ceil_div(problem.m, tokens) * ceil_div(problem.n, features)
+    across = problem.m if problem.scheduler.slots else problem.batch * ceil_div(problem.m, tokens)
+    return across * ceil_div(problem.n, features)
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class DecodeTile:
 
         TMA is slow to fill rows past M. Loading fewer takes a branch, which costs 3%.
         """
+        if problem.scheduler.slots:
+            return None
         needed = ceil_div(8 * problem.m, self.columns)
         return max(4, needed) if needed < 8 and self.columns * traits.b_bytes >= 64 and not self.swapped else None
 
@@ -70,7 +76,8 @@ class PrefillTile:
     """128 rows by `columns`. `loop` names one of `kernels.mainloops`, whose iterations take `k_tiles` K tiles.
 
     Each of the pipeline's `stages` holds one K tile. A warpgroup's output goes out through `staging_buffers` of
-    `staged_columns` columns.
+    `staged_columns` columns. With no buffers, threads store that many columns at a time. With `token_scales`,
+    the stages carry the tokens' group scales.
     """
 
     columns: int
@@ -80,6 +87,8 @@ class PrefillTile:
     staging_buffers: int
     staged_columns: int = 64
     swapped: bool = False
+    blocks_per_sm: int = 1
+    token_scales: bool = False
 
     @property
     def epilogue_passes(self) -> int:
@@ -116,3 +125,37 @@ class Prefill:
 
 
 Config = Decode | Prefill
+
+
+@dataclass(frozen=True)
+class PrefillVariant:
+    """All that the prefill kernel is compiled for, beside its traits.
+
+    The output is `staged` for TMA, or else stored by threads. A `grouped` kernel walks offsets, or counts if it is
+    `masked`, and if it `guesses` it reads them early to prefetch weights. `token_scales` is the stored type of the
+    tokens' group scales, if the stages carry them.
+    """
+
+    tile: PrefillTile
+    gate: Gate | None
+    staged: bool
+    grouped: bool
+    masked: bool
+    guesses: bool
+    zero_rest: bool
+    producer_warps: int
+    token_scales: str | None
+
+    @property
+    def producer_registers(self) -> int:
+        """One that finds tiles and gathers tokens needs more than one that only drives TMA."""
+        return 48 if self.tile.blocks_per_sm == 2 else 56 if self.grouped or self.token_scales else 24
+
+    @property
+    def launch_registers(self) -> int:
+        """Each thread's, before the roles trade them. The producer counts as a warpgroup, whatever its size."""
+        return _SM_REGISTERS // (3 * 128 * self.tile.blocks_per_sm) // 8 * 8
+
+    @property
+    def consumer_registers(self) -> int:
+        return (3 * self.launch_registers - self.producer_registers) // 2

@@ -7,13 +7,16 @@ import torch
 
 from narrowgemm.backend import GemmProblem, Plan
 from narrowgemm_formats import ceil_div
-from narrowgemm_triton.launcher import Launch, Pointer
+from narrowgemm_triton.launcher import Descriptor, Launch, Pointer
 
 from . import operands
 from .addressing import rows_between_matrices
-from .configs import Config, Decode, Prefill, PrefillTile
+from .configs import Config, Decode, Prefill, PrefillTile, PrefillVariant
 from .kernels.decode import decode_gemm
+from .kernels.gather import Gather
+from .kernels.grouped_scheduler import ExpertMap, Groups, Slots
 from .kernels.prefill import prefill_gemm
+from .kernels.row_order import GateOrder, GatherOrder
 from .kernels.scales import Strided
 from .operands import TMA_ALIGNMENT, UNREAD, Source
 from .ptx.pipeline import ATOM_ROWS
@@ -29,53 +32,116 @@ def _direct_out(problem: GemmProblem, swapped: bool) -> Arguments:
     return Pointer("out", problem.out.dtype), (matrix, token, feature) if swapped else (matrix, feature, token)
 
 
-def _staged_out(problem: GemmProblem, tile: PrefillTile) -> Arguments:
-    """A descriptor and no strides, if TMA can address the output."""
+def _tma_can_store(problem: GemmProblem) -> bool:
     out = problem.out
-    if out.dtype.itemsize != 2 or 2 * problem.n % TMA_ALIGNMENT or rows_between_matrices(out) is None:
-        return _direct_out(problem, tile.swapped)
-    strides = (out.strides[0] or out.strides[1], *out.strides[1:])
-    block = (1, WARPGROUP_ROWS, tile.staged_columns) if tile.swapped else (1, tile.staged_columns, WARPGROUP_ROWS)
-    return operands.descriptor(Pointer("out", out.dtype), out.shape, strides, block, swizzled=True), None
+    return out.dtype.itemsize == 2 and 2 * out.shape[2] % TMA_ALIGNMENT == 0 and rows_between_matrices(out) is not None
 
 
-def _common(
-    problem: GemmProblem, traits: Traits, a: Source, b: Source, out: Arguments, workspace: Pointer
-) -> Arguments:
+def _staged_out(problem: GemmProblem, variant: PrefillVariant) -> Descriptor | None:
+    """A grouped kernel's is the ragged one of `epilogue.store_staged`, which starts before the output."""
+    if not variant.staged:
+        return None
+    out, columns = problem.out, variant.tile.staged_columns
+    rows, (matrices, tokens, features), pitch = WARPGROUP_ROWS // (2 if variant.gate else 1), out.shape, out.strides[1]
+    if variant.grouped:
+        ends = (matrices - 1) * (rows_between_matrices(out) or 0) + tokens + 1
+        before = Pointer("out", out.dtype, -columns * pitch * out.dtype.itemsize)
+        return operands.descriptor(before, (ends, columns, features), (pitch, pitch, 1), (1, columns, rows), True)
+    block = (1, rows, columns) if variant.tile.swapped else (1, columns, rows)
+    return operands.descriptor(Pointer("out", out.dtype), out.shape, (out.strides[0] or pitch, pitch, 1), block, True)
+
+
+def _gate_order(problem: GemmProblem) -> GateOrder | tuple[()]:
+    gate = problem.epilogue.gate
+    return () if gate is None else GateOrder(2, 1) if gate.interleaved else GateOrder(1, problem.n // 2)
+
+
+def _common(problem: GemmProblem, traits: Traits, a: Source, b: Source, workspace: Pointer) -> Arguments:
     """The arguments that follow the operands in both kernels."""
-    view = problem.epilogue.bias
-    bias = Strided(Pointer("bias", view.dtype), view.strides[0], view.strides[1], ()) if view else ()
-    return (operands.scale_tensors(a, b), bias, *out, workspace, a.extent, b.extent, problem.k, traits)
+    view, bias = problem.epilogue.bias, ()
+    if view:
+        bias = Strided(Pointer("bias", view.dtype), view.strides[0], view.strides[1], ())
+    out = _direct_out(problem, traits.swapped)
+    sizes = (problem.m, problem.n) if traits.swapped else (problem.n, problem.m)
+    return (operands.scale_tensors(a, b), bias, _gate_order(problem), *out, workspace, *sizes, problem.k, traits)
+
+
+def _slots(problem: GemmProblem) -> Arguments:
+    """The slots and the expert map, each `()` if there is none."""
+    if (slots := problem.scheduler.slots) is None:
+        return (), ()
+    table = (
+        ExpertMap(Pointer("expert_map", slots.expert_map.dtype), slots.expert_map.shape[0]) if slots.expert_map else ()
+    )
+    return Slots(Pointer("ids", slots.ids.dtype), slots.per_row, problem.batch), table
 
 
 def _decode(problem: GemmProblem, traits: Traits, config: Decode, a: Source, b: Source, workspace: Pointer) -> Launch:
     tile, eighths = config.tile, config.tile.eighths(problem, traits)
+    tokens = 1 if problem.scheduler.slots else tile.columns * (eighths or 8) // 8
     arguments = (
         *operands.decode_a(problem, traits, a, tile.k_tiles),
-        *(replace(b.tiles(tile.columns, tile.k_tiles), box_rows=tile.columns * (eighths or 8) // 8), b.matrix_rows),
-        *_common(problem, traits, a, b, _direct_out(problem, tile.swapped), workspace),
-        *(eighths, config.prefetched, tile.stages),
+        *(replace(b.tiles(tile.columns, tile.k_tiles), box_rows=tokens), b.matrix_rows),
+        *_common(problem, traits, a, b, workspace),
+        *(eighths, config.prefetched, *_slots(problem), problem.epilogue.gate, tile.stages),
     )
     cluster, apart = (config.splits, 1) if config.clustered else (1, config.splits)
     options = {"num_warps": 4, "launch_pdl": config.pdl}
     return Launch(decode_gemm, (tile.count(problem), apart), arguments, options, cluster)
 
 
+def _variant(problem: GemmProblem, traits: Traits, tile: PrefillTile) -> PrefillVariant:
+    scheduler = problem.scheduler
+    return PrefillVariant(
+        tile,
+        gate=problem.epilogue.gate,
+        staged=_tma_can_store(problem) and tile.staging_buffers > 0,
+        grouped=scheduler.offsets is not None or scheduler.counts is not None,
+        masked=scheduler.counts is not None,
+        # A GEMM that gathers directly follows the sort, whose offsets it would only misread.
+        guesses=scheduler.gather is None,
+        zero_rest=scheduler.zero_rest,
+        producer_warps=4 if (scheduler.gather or tile.token_scales) and tile.blocks_per_sm == 1 else 1,
+        token_scales=traits.columns.stored_as if tile.token_scales else None,
+    )
+
+
 def _prefill(problem: GemmProblem, traits: Traits, config: Prefill, a: Source, b: Source, workspace: Pointer) -> Launch:
-    tile = config.tile
+    tile, scheduler, variant = config.tile, problem.scheduler, _variant(problem, traits, config.tile)
+    if variant.token_scales:
+        traits = replace(traits, columns=replace(traits.columns, stored_as="float32"), stages_token_scales=True)
+    groups: Groups | tuple[()] = ()
+    gather: Gather | tuple[()] = ()
+    if index := scheduler.offsets or scheduler.counts:
+        groups = Groups(Pointer("counts" if variant.masked else "offsets", index.dtype), problem.batch)
+    if scheduler.gather:
+        rows, size = Pointer("gather", scheduler.gather.dtype), b.data.dtype.itemsize
+        # Only the first pass leaves a row that ends inside 16 bytes, and it fills them up with zeros.
+        gather = Gather(
+            rows, Pointer(b.name, torch.uint8), b.data.strides[1] * size, ceil_div(problem.k * size, 16) * 16
+        )
     arguments = (
         *operands.prefill_a(problem, traits, a, ATOM_ROWS.value),
         *b.boxes(tile.columns, ATOM_ROWS.value),
-        *_common(problem, traits, a, b, _staged_out(problem, tile), workspace),
-        *(tile.count(problem), config.split, tile),
+        *_common(problem, traits, a, b, workspace),
+        *(_staged_out(problem, variant), rows_between_matrices(problem.out) or 0),
+        *(0 if groups else tile.count(problem), config.split, groups, gather, variant),
     )
-    return Launch(prefill_gemm, (config.blocks,), arguments, {"num_warps": 4, "launch_pdl": config.pdl})
+    options = {"num_warps": 4, "launch_pdl": config.pdl, "maxnreg": variant.launch_registers}
+    return Launch(prefill_gemm, (config.blocks,), arguments, options)
 
 
 def plan(problem: GemmProblem, traits: Traits, config: Config) -> Plan:
     """The copied activations and the split-K workspace share one scratch, since an allocation costs the host 2 µs."""
     weights = operands.weight_source(problem)
     activations, first_pass = operands.activation_source(problem, traits, config.pdl)
+    if problem.w.format != "mxfp4":  # whose row factors are packed in the data's order
+        weights = replace(weights, scales=weights.scales._replace(order=_gate_order(problem)))
+    if weights.zero_points:
+        weights = replace(weights, zero_points=weights.zero_points._replace(order=_gate_order(problem)))
+    if problem.scheduler.gather:
+        order = GatherOrder(Pointer("gather", problem.scheduler.gather.dtype))
+        activations = replace(activations, scales=activations.scales._replace(order=order))
     a, b = (activations, weights) if config.tile.swapped else (weights, activations)
     traits = traits.for_tile(config.tile.columns, config.tile.swapped)
     copied = ceil_div(sum(first_pass.scratch.values()), _CACHE_LINE) * _CACHE_LINE

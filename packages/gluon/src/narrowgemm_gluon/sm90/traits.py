@@ -80,6 +80,7 @@ class Traits:
     zero_points: bool = False
     swapped: bool = False
     width: int = 128
+    stages_token_scales: bool = False  # see `kernels.token_scales`
 
     @property
     def b_bytes(self) -> int:
@@ -115,6 +116,11 @@ class Traits:
     def a_is_direct(self) -> bool:
         """Whether wgmma reads A from shared memory, as it is stored."""
         return not self.packed and self.b_bytes == 1
+
+    @property
+    def scales_each_token(self) -> bool:
+        """Whether the main loop needs a scale for each column."""
+        return self.columns.place == "mainloop" and not self.columns.per_span
 
     @property
     def pulls_back(self) -> bool:

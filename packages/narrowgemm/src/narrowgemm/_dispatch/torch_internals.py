@@ -1,6 +1,7 @@
-"""Every private name of torch's that the library uses. Each is looked up on import, and has a stand-in if it is gone.
+"""Torch's private names. Each is looked up on import, and has a stand-in if it is gone.
 
-Most are here for their speed: the public way to each costs the host several microseconds a call.
+Most are here for their speed: the public way to each costs the host several microseconds a call. The only others are
+the hooks that torch documents for subclasses of its modules and tensors, which `nn` implements.
 """
 
 import importlib

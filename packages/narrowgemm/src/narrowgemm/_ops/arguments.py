@@ -8,11 +8,9 @@ import torch
 from narrowgemm_formats import Format
 from narrowgemm_reference import Gate
 
-from .._tensor.dtypes import FLOATS, check_tensor, either
+from .._tensor.dtypes import FLOATS, check_device, check_tensor, either
 from .._tensor.qtensor import QTensor
 from .library import Options, Tensors
-
-_NO_GATE = (None, 1.0, 0.0, None, False)
 
 
 def part_names(operand: str) -> tuple[str, ...]:
@@ -49,7 +47,7 @@ def operand_from(parts: Sequence[Any], options: Options) -> Any:
 
 def gate_options(gate: Gate | None) -> Options:
     if gate is None:
-        return _NO_GATE
+        return None, 1.0, 0.0, None, False  # literals, since torch.compile would make a global's floats symbolic
     check_gate(gate)
     return gate.activation, gate.alpha, gate.beta, gate.limit, gate.interleaved
 
@@ -69,6 +67,14 @@ def check_gate(gate: object) -> None:
 def check_weight(name: str, w: object) -> None:
     if not isinstance(w, QTensor):
         raise TypeError(f"{name} is a {type(w).__name__}; use a QTensor, from quantize or QTensor.from_parts")
+
+
+def check_stacks(gate_up: QTensor, down: QTensor) -> None:
+    check_device("down", down.data, "gate_up", gate_up.device)
+    if len(down.shape) != 3 or tuple(gate_up.shape) != (down.shape[0], 2 * down.shape[2], down.shape[1]):
+        raise ValueError(
+            f"gate_up has shape {list(gate_up.shape)} and down has {list(down.shape)}; use [E, 2I, H] and [E, H, I]"
+        )
 
 
 def checked_activations(activations: Format | str | torch.dtype) -> Format | torch.dtype:

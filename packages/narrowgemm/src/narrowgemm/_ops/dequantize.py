@@ -41,7 +41,7 @@ def dequantize(q: QTensor | torch.Tensor, dtype: torch.dtype = torch.float32) ->
     held = unwrapped(q)
     if not isinstance(held, QTensor):
         raise TypeError(f"q is a {type(q).__name__}; use a QTensor")
-    if held is not q and (held.multiplier is not None or held.hadamard is not None):
+    if held is not q and (held.multiplier is not None or held.hadamard is not None or q.is_transposed):  # type: ignore[union-attr]
         undone: torch.Tensor = q.dequantize(dtype)  # type: ignore[union-attr, call-arg]
         return undone
     (values,) = DEQUANTIZE(arguments.parts_of(held), (*arguments.options_of(held), dtype))

@@ -10,7 +10,7 @@ from narrowgemm_reference import Gate
 
 from .._dispatch.program import Program
 from .._dispatch.registry import find_layout
-from .._dispatch.select import choose
+from .._dispatch.select import best_offer
 from .._dispatch.settings import Settings
 from .._tensor.dtypes import FLOATS, check_tensor
 from .._tensor.qtensor import QTensor
@@ -121,12 +121,14 @@ def _in_shared_layout(
     format, shape = quantizing.format, multiplying.logical_shape("a")
     if quantizing.static or format.global_scale or quantizing.logical_shape("out") != shape:
         return quantizing, multiplying
-    layouts = choose(multiplying, settings).kernel.layouts_for(multiplying)["a"]
+    offer = best_offer(multiplying, settings)
+    layouts = offer.kernel.layouts_for(multiplying)["a"] if offer else ("plain",)
     layout = next(name for name in layouts if not find_layout(name).rejects(format, shape))
     if layout != "plain":
         a = dense_operand(format, shape, layout)
         shuffling = replace(quantizing, out=a)
-        if choose(shuffling, settings).problem is shuffling:
+        offer = best_offer(shuffling, settings)
+        if offer and offer.problem is shuffling:
             return shuffling, replace(multiplying, a=a)
     return quantizing, multiplying
 

@@ -93,11 +93,12 @@ class MoeCall(NamedTuple):
         return {"out": result} if self.out is None else {}
 
     def result(self) -> Result:
-        x, ids, weights, out, hidden = self.x, self.ids, self.weights, self.out, self.experts.down.shape[1]
+        x, ids, weights, out, hidden = self.x, self.ids, self.weights, self.out, self.experts.gate_up.shape[-1]
         named = {"x": parts_of(x)[0], "ids": ids, "weights": weights, "expert_map": self.expert_map, "out": out}
         for name, tensor in named.items():
             if tensor is not None:
                 check_device(name, tensor, "the experts", self.experts.device)
+        arguments.check_stacks(self.experts.gate_up, self.experts.down)
         if len(x.shape) != 2 or x.shape[1] != hidden:
             raise ValueError(f"x has shape {list(x.shape)}; use [T, {hidden}]")
         if ids.ndim != 2 or x.shape[0] != (ids.numel() if weights is None else ids.shape[0]):

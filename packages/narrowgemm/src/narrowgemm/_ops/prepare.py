@@ -86,11 +86,7 @@ def prepare(
 def _check_weights(gate_up: QTensor, down: QTensor, activations: Format | torch.dtype) -> None:
     arguments.check_weight("gate_up", gate_up)
     arguments.check_weight("down", down)
-    check_device("down", down.data, "gate_up", gate_up.device)
-    if len(down.shape) != 3 or tuple(gate_up.shape) != (down.shape[0], 2 * down.shape[2], down.shape[1]):
-        raise ValueError(
-            f"gate_up has shape {list(gate_up.shape)} and down has {list(down.shape)}; use [E, 2I, H] and [E, H, I]"
-        )
+    arguments.check_stacks(gate_up, down)
     for name, w in (("gate_up", gate_up), ("down", down)):
         if w.multiplier is not None or (w.hadamard is not None and not isinstance(activations, Format)):
             raise ValueError(

@@ -19,21 +19,21 @@ def _check_presence(name: str, part: torch.Tensor | None, wanted: bool, format: 
 
 
 def checked_zero_point(
-    zero_point: torch.Tensor | None, scale: torch.Tensor, format: Format, shape: Sequence[int]
+    zero_point: torch.Tensor | None, groups: tuple[int, ...], format: Format, shape: Sequence[int], device: torch.device
 ) -> torch.Tensor | None:
-    """In the shape of the plain scales."""
+    """In the shape of the plain scales, which is `groups`."""
     _check_presence("zero_point", zero_point, format.zero_point, format)
     if zero_point is None:
         return None
     check_tensor("zero_point", zero_point, (torch.int8,))
-    check_device("zero_point", zero_point, "scale", scale.device)
+    check_device("zero_point", zero_point, "data", device)
     try:
-        fits = format.plain_scale_shape(zero_point.shape, shape) == tuple(scale.shape)
+        fits = format.plain_scale_shape(zero_point.shape, shape) == groups
     except ValueError:
         fits = False
     if not fits:
-        raise ValueError(f"zero_point has shape {list(zero_point.shape)}; use that of the scales, {list(scale.shape)}")
-    return zero_point.view(scale.shape)
+        raise ValueError(f"zero_point has shape {list(zero_point.shape)}; use that of the scales, {list(groups)}")
+    return zero_point.view(groups)
 
 
 def checked_global_scale(

@@ -74,6 +74,7 @@ class QTensor:
             scale = scale.view(format.plain_scale_shape(scale.shape, logical))
         else:
             scale = _as_packed("scale", _without_spare_rows(scale, scale_shape), scale_shape, described)
+        groups = tuple(scale.shape) if scale_shape is None else format.scale_shape(logical)
         check_transforms(multiplier, hadamard, logical[-1], data.device)
         return QTensor(
             data,
@@ -81,7 +82,7 @@ class QTensor:
             format,
             layout,
             None if layout == "plain" else logical,
-            checked_zero_point(zero_point, scale, format, logical),
+            checked_zero_point(zero_point, groups, format, logical, data.device),
             checked_global_scale(global_scale, format, logical, data.device),
             None if multiplier is None else multiplier.detach(),
             hadamard,

@@ -13,9 +13,11 @@ from ..ptx import cluster
 from ..ptx.compat import barrier, tma_load
 from ..ptx.fragments import CHUNK, K_TILE, WARPGROUP_ROWS, chunks_of, joined, zero_accumulator
 from ..ptx.pdl import grid_dependency_wait, launch_dependents
-from .epilogue import DirectOutput, load_factors, store_direct
+from .epilogue import DirectOutput, in_order, load_factors, store_direct
+from .grouped_scheduler import ExpertMap, Slots, slot_tile
 from .mainloops import multiply_stage
 from .operand_a import BuffersA, OperandA, allocate_a, load_a, operand_a, prefetch_a
+from .row_order import GateOrder
 from .scales import ScaleTensors, Strided, load_batch, scales_of
 from .scheduler import Tile, decode_tile, pulled_back, shifted, without_overlap
 from .split_k import peek, reduce_decode, workspace_in
@@ -54,12 +56,12 @@ def _expect(
 @gluon.jit
 def _fill(
     a: OperandA, b: OperandB, stages: Stages, stage: gl.tensor, tile: Tile, k_tile: gl.tensor, wanted: gl.tensor,
-    TRAITS: gl.constexpr,
+    TOKENS: gl.constexpr, TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Start the loads of a stage, from `k_tile` on."""
+    """Start the loads of a stage, from `k_tile` on. B's box has TOKENS rows, unless it has `eighths`."""
     K_TILES: gl.constexpr = stages.b.shape[2] // K_TILE
     A_BYTES: gl.constexpr = K_TILES * WARPGROUP_ROWS * TRAITS.a_row_bytes
-    B_BYTES: gl.constexpr = K_TILES * TRAITS.width * K_TILE * TRAITS.b_bytes
+    B_BYTES: gl.constexpr = K_TILES * TOKENS * K_TILE * TRAITS.b_bytes
     full = stages.full.index(stage)
     if b.eighths is None:
         mbarrier.expect(full, A_BYTES + B_BYTES, wanted)
@@ -73,27 +75,35 @@ def _fill(
 def decode_gemm(
     a_data: gl.tensor, a_tiles: tma.tensor_descriptor, a_other: tma.tensor_descriptor, a_matrix_rows: gl.tensor,
     b_tiles: tma.tensor_descriptor, b_matrix_rows: gl.tensor,
-    scale_tensors: ScaleTensors, bias: Strided, out: gl.tensor, out_strides: gl.tuple,
+    scale_tensors: ScaleTensors, bias: Strided, bias_order: GateOrder, out: gl.tensor, out_strides: gl.tuple,
     scratch: gl.tensor, rows: gl.tensor, columns: gl.tensor, K: gl.tensor, TRAITS: gl.constexpr,
-    eighths: gl.tensor, prefetched: gl.tensor, STAGES: gl.constexpr,
+    eighths: gl.tensor, prefetched: gl.tensor, slots: Slots, expert_map: ExpertMap,
+    GATE: gl.constexpr, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
-    """The blocks that split a tile's K are either a cluster, or the grid's second axis."""
+    """The blocks that split a tile's K are either a cluster, or the grid's second axis. `slots` may be `()`."""
+    BY_SLOT: gl.constexpr = len(slots) > 0
     COLUMNS: gl.constexpr = b_tiles.block_shape[0]
     K_TILES: gl.constexpr = b_tiles.block_shape[1] // K_TILE
+    LOADED: gl.constexpr = 1 if BY_SLOT else COLUMNS
     HALF: gl.constexpr = max(CHUNK, COLUMNS // 2)  # no block of a cluster owns more columns
     TOKENS: gl.constexpr = WARPGROUP_ROWS if TRAITS.swapped else COLUMNS
     a, b = operand_a(a_tiles, a_other, a_matrix_rows), OperandB(b_tiles, b_matrix_rows, eighths)
     scales = scales_of(scale_tensors, K)
-    output = DirectOutput(out, *out_strides)
+    output, bias = DirectOutput(out, *out_strides), in_order(bias, bias_order)
     block = cluster.place()
     split, splits = block.rank + gl.program_id(1), block.size * gl.num_programs(1)
     iterations = gl.cdiv(K, K_TILES * K_TILE)
-    tile = pulled_back(decode_tile(block.cluster, rows, columns, COLUMNS), TOKENS, TRAITS)
+    if BY_SLOT:
+        _, tile = slot_tile(block.cluster, slots, expert_map, rows)
+        leads = tile.matrix >= 0
+    else:
+        tile = pulled_back(decode_tile(block.cluster, rows, columns, COLUMNS), TOKENS, TRAITS)
+        leads = tile.column == 0
     workspace = workspace_in(scratch, gl.num_programs(0).to(gl.int64) * splits * WARPGROUP_ROWS * COLUMNS)
     first = iterations * split // splits
     count = iterations * (split + 1) // splits - first
     if not TRAITS.swapped:
-        ahead = gl.where(tile.column == 0, gl.minimum(prefetched, count * K_TILES), 0)
+        ahead = gl.where(leads, gl.minimum(prefetched, count * K_TILES), 0)
         prefetch_a(a_data, a, scales, tile, first * K_TILES, ahead, WARPGROUP_ROWS, TRAITS)
 
     b_buffers = gl.allocate_shared_memory(b_tiles.dtype, [STAGES, COLUMNS, K_TILES * K_TILE], b_tiles.layout)
@@ -102,8 +112,13 @@ def decode_gemm(
     for i in gl.static_range(STAGES):
         mbarrier.init(barriers.index(i), count=1)
     grid_dependency_wait()
+    if BY_SLOT:
+        slot, tile = slot_tile(block.cluster, slots, expert_map, rows)
+        if tile.matrix < 0:
+            return
+        output = DirectOutput(out + (slot - tile.column).to(gl.int64) * output.column_stride, *out_strides)
     for i in gl.static_range(STAGES):
-        _fill(a, b, stages, gl.to_tensor(i), tile, (first + i) * K_TILES, i < count, TRAITS)
+        _fill(a, b, stages, gl.to_tensor(i), tile, (first + i) * K_TILES, i < count, LOADED, TRAITS)
 
     accumulator = zero_accumulator(COLUMNS, TRAITS)
     next_batch = load_batch(scales, tile, first * K_TILES, (accumulator,), TRAITS)
@@ -123,7 +138,7 @@ def decode_gemm(
         mbarrier.wait(stages.full.index(stage), phase)
         accumulator = multiply_stage(accumulator, stages.a, stages.b, stage, batch, tile, TRAITS)
         barrier()
-        _fill(a, b, stages, stage, tile, k_tile + STAGES * K_TILES, i + STAGES < count, TRAITS)
+        _fill(a, b, stages, stage, tile, k_tile + STAGES * K_TILES, i + STAGES < count, LOADED, TRAITS)
         phase ^= (stage == STAGES - 1).to(gl.int32)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 
@@ -132,14 +147,14 @@ def decode_gemm(
         partials = workspace.partials + block.cluster.to(gl.int64) * splits * WARPGROUP_ROWS * COLUMNS
         finishes, accumulator = reduce_decode(accumulator, partials, workspace.semaphores + block.cluster, seen)
     if finishes:
-        chunks, stored = chunks_of(accumulator, TRAITS), without_overlap(tile, TOKENS, TRAITS)
+        chunks, stored = chunks_of(accumulator, TRAITS), tile if BY_SLOT else without_overlap(tile, TOKENS, TRAITS)
         limit = gl.minimum(stored.column_limit, tile.column + owned.end)
         halves = [Tile(piece.matrix, piece.row, piece.column, stored.row_limit, limit) for piece in halves]
         half = chunks[: HALF // CHUNK]
         if block.size > 1:
             half = cluster.reduce(chunks, block.size, owned)
-        store_direct(output, joined(half, TRAITS), factors[0], halves[0], TRAITS)
+        store_direct(output, joined(half, TRAITS), factors[0], halves[0], GATE, TRAITS)
         if block.size > 1:
             cluster.leave()
         elif HALF < COLUMNS:
-            store_direct(output, joined(chunks[HALF // CHUNK :], TRAITS), factors[1], halves[1], TRAITS)
+            store_direct(output, joined(chunks[HALF // CHUNK :], TRAITS), factors[1], halves[1], GATE, TRAITS)

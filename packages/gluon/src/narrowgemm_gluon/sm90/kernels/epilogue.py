@@ -1,6 +1,7 @@
-"""From accumulators of [rows, columns] to the output: scales, bias, activation and stores.
+"""From accumulators of [rows, columns] to the output: scales, bias, activation or gate, and stores.
 
-A `bias` is a `Strided` of [matrix, N], or `()`.
+A `bias` is a `Strided` of [matrix, N], or `()`. GATE is a `Gate` or None. Under one, the weight is in one of
+`gate_layouts`, tiles are not swapped, and the output has half as many rows.
 """
 
 from typing import NamedTuple
@@ -10,10 +11,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from narrowgemm_triton.device.epilogue import activate
+from narrowgemm_triton.device.epilogue import activate, gated
 
 from ..ptx.compat import barrier, tma_store
 from ..ptx.fragments import WARPGROUP_ROWS, column_indices, row_indices
+from .row_order import RUN, GateOrder
 from .scales import (
     OutputScales,
     Scales,
@@ -26,6 +28,18 @@ from .scales import (
 )
 from .scheduler import Tile
 
+# Rounding two values at once takes the full-rate instruction. One at a time would queue behind the exponentials.
+_ROUND_TO_BFLOAT16 = gl.constexpr("""{
+    .reg .b32 pair, low, high;
+    cvt.rn.bf16x2.f32 pair, $3, $2; shl.b32 low, pair, 16; and.b32 high, pair, 0xFFFF0000;
+    mov.b32 $0, low; mov.b32 $1, high;
+}""")
+_ROUND_TO_FLOAT16 = gl.constexpr("""{
+    .reg .b32 pair; .reg .b16 low, high;
+    cvt.rn.f16x2.f32 pair, $3, $2; mov.b32 {low, high}, pair;
+    cvt.f32.f16 $0, low; cvt.f32.f16 $1, high;
+}""")
+
 
 class DirectOutput(NamedTuple):
     """An output that threads store to."""
@@ -37,10 +51,11 @@ class DirectOutput(NamedTuple):
 
 
 class StagedOutput(NamedTuple):
-    """An output that TMA stores to, from a warpgroup's `buffers`."""
+    """An output that TMA stores to, from a warpgroup's `buffers`. Its matrices are `matrix_tokens` apart."""
 
     descriptor: tma.tensor_descriptor
     buffers: gl.shared_memory_descriptor
+    matrix_tokens: gl.tensor
 
 
 class Factors(NamedTuple):
@@ -48,6 +63,14 @@ class Factors(NamedTuple):
 
     scales: OutputScales
     bias: gl.tensor
+
+
+@gluon.jit
+def in_order(bias: Strided, order: GateOrder) -> Strided:
+    """A kernel takes the two apart, because Triton 3.6 loses the inner constants of an argument that has both."""
+    if len(bias) > 0:
+        bias = Strided(bias.pointer, bias.matrix_stride, bias.row_stride, (), order)
+    return bias
 
 
 @gluon.jit
@@ -73,20 +96,39 @@ def load_factors(like: gl.tensor, scales: Scales, bias: Strided, tile: Tile, TRA
 
 
 @gluon.jit
-def _finish(accumulator: gl.tensor, factors: Factors, TRAITS: gl.constexpr) -> gl.tensor:
+def _finish(
+    accumulator: gl.tensor, factors: Factors, TYPE: gl.constexpr, GATE: gl.constexpr, TRAITS: gl.constexpr
+) -> gl.tensor:
     ACTIVATION: gl.constexpr = TRAITS.activation
     y, last = apply_output_scales(accumulator, factors.scales, TRAITS)
     if len(factors.bias.shape) > 0:
         y = gl.fma(y, last, factors.bias.to(gl.float32).expand_dims(0 if TRAITS.swapped else 1))
     else:
         y *= last
-    return activate(y, ACTIVATION)
+    if GATE is not None:
+        COLUMNS: gl.constexpr = y.shape[1]
+        g, u = gl.split(y.reshape([WARPGROUP_ROWS // (2 * RUN), 2, RUN, COLUMNS]).permute([0, 2, 3, 1]))
+        if gl.float32 != TYPE:
+            PROGRAM: gl.constexpr = _ROUND_TO_BFLOAT16 if gl.bfloat16 == TYPE else _ROUND_TO_FLOAT16
+            g, u = gl.inline_asm_elementwise(PROGRAM, "=f,=f,f,f", [g, u], (gl.float32, gl.float32), True, 1)
+        y = gated(g, u, GATE).reshape([WARPGROUP_ROWS // 2, COLUMNS])
+    return activate(y, ACTIVATION).to(TYPE)
 
 
 @gluon.jit
-def store_direct(out: DirectOutput, accumulator: gl.tensor, factors: Factors, tile: Tile, TRAITS: gl.constexpr) -> None:
+def _in_output(tile: Tile, GATE: gl.constexpr) -> Tile:
+    if GATE is not None:
+        tile = Tile(tile.matrix, tile.row // 2, tile.column, tile.row_limit // 2, tile.column_limit)
+    return tile
+
+
+@gluon.jit
+def store_direct(
+    out: DirectOutput, accumulator: gl.tensor, factors: Factors, tile: Tile, GATE: gl.constexpr, TRAITS: gl.constexpr
+) -> None:
     TYPE: gl.constexpr = out.pointer.dtype.element_ty
-    y = accumulator if gl.int32 == TYPE else _finish(accumulator, factors, TRAITS).to(TYPE)
+    y = accumulator if gl.int32 == TYPE else _finish(accumulator, factors, TYPE, GATE, TRAITS)
+    tile = _in_output(tile, GATE)
     origin = out.pointer + tile.matrix.to(gl.int64) * out.matrix_stride
     origin += tile.row.to(gl.int64) * out.row_stride
     origin += tile.column.to(gl.int64) * out.column_stride
@@ -98,15 +140,36 @@ def store_direct(out: DirectOutput, accumulator: gl.tensor, factors: Factors, ti
 
 @gluon.jit
 def store_staged(
-    out: StagedOutput, PASS: gl.constexpr, accumulator: gl.tensor, factors: Factors, tile: Tile, TRAITS: gl.constexpr
-) -> None:
-    """Through a buffer whose last store has finished. TMA clips at the tensor's edges, and not at the tile's limits."""
-    y = _finish(accumulator, factors, TRAITS).to(out.descriptor.dtype)
+    out: StagedOutput, PASS: gl.constexpr, accumulator: gl.tensor, factors: Factors, tile: Tile,
+    RAGGED: gl.constexpr, GATE: gl.constexpr, TRAITS: gl.constexpr,
+) -> None:  # fmt: skip
+    """Through a buffer whose last store has finished.
+
+    TMA clips a store at the tensor's edges alone. To clip at a group's last token, a RAGGED descriptor has the axes
+    [end, place, row], where `place` has a buffer's W entries and stands for the token `end - W + place`. So a store
+    from place `W - count` on writes the `count` tokens before `end`, and no others.
+    """
+    y, tile = _finish(accumulator, factors, out.descriptor.dtype, GATE, TRAITS), _in_output(tile, GATE)
     buffer = out.buffers.index(PASS % out.buffers.shape[0])
     tma.store_wait(out.buffers.shape[0] - 1)
     barrier()
     buffer.reshape(out.descriptor.block_shape[1:]).store(y if TRAITS.swapped else y.permute([1, 0]))
     hopper.fence_async_shared()
     barrier()
-    origin = [tile.matrix, tile.row, tile.column] if TRAITS.swapped else [tile.matrix, tile.column, tile.row]
+    if RAGGED:
+        count = gl.minimum(gl.maximum(tile.column_limit - tile.column, 0), y.shape[1])
+        origin = [tile.matrix * out.matrix_tokens + tile.column + count, y.shape[1] - count, tile.row]
+    else:
+        origin = [tile.matrix, tile.row, tile.column] if TRAITS.swapped else [tile.matrix, tile.column, tile.row]
     tma_store(out.descriptor, origin, buffer)
+
+
+@gluon.jit
+def zero_columns(out: DirectOutput, first: gl.tensor, limit: gl.tensor, step: gl.tensor, rows: gl.tensor) -> None:
+    """Every `step`th column of an output of one matrix."""
+    AT_ONCE: gl.constexpr = 1024
+    indices = gl.arange(0, AT_ONCE, gl.BlockedLayout([1], [32], [4], [0]))
+    for column in range(first, limit, step):
+        for row in range(0, rows, AT_ONCE):
+            offsets = column.to(gl.int64) * out.column_stride + (row + indices).to(gl.int64) * out.row_stride
+            gl.store(out.pointer + offsets, 0, row + indices < rows)

@@ -22,6 +22,7 @@ from .dequant import WORD_K
 from .operand_a import BuffersA, decode_operand, prefill_operand, read_slot
 from .scales import BATCH, ColumnCodes, ScaleBatch, Scales, columns_at, dequant_codes_at, load_batch, promote, rows_at
 from .scheduler import Tile
+from .token_scales import read_token_scales
 
 
 class Stages(NamedTuple):
@@ -217,6 +218,19 @@ def _turns(
 
 
 @gluon.jit
+def _columns(
+    pipeline: Pipeline, state: PipelineState, batch: ScaleBatch, k_tile: gl.tensor, tile: Tile, total: gl.tuple,
+    TRAITS: gl.constexpr,
+) -> ColumnCodes:  # fmt: skip
+    """The columns' codes for one of the batch's K tiles, which is in the stage at `state`."""
+    if TRAITS.stages_token_scales:
+        codes = read_token_scales(pipeline, state, total)
+    else:
+        codes = columns_at(batch, k_tile, tile, TRAITS)
+    return codes
+
+
+@gluon.jit
 def _stepwise(
     stages: Stages, state: PipelineState, scales: Scales, tile: Tile, begin: gl.tensor, end: gl.tensor,
     WARPGROUP: gl.constexpr, TRAITS: gl.constexpr,
@@ -253,7 +267,7 @@ def _stepwise(
                     wgmma.pass_turn(WARPGROUP)
                     if panel == 0 and group == 0:
                         rows = rows_at(batch, held, k_tile - first, TRAITS)
-                        columns = columns_at(batch, k_tile - first, tile, TRAITS)
+                        columns = _columns(pipeline, state, batch, k_tile - first, tile, total, TRAITS)
                     if panel == PANELS - 1 and group < GROUPS - 1:
                         next_a = _operand(stages, held, codes, (group + 1) * DEPTH, DEPTH, WARPGROUP, TRAITS)
                     elif panel == PANELS - 1:
@@ -293,7 +307,9 @@ def _leap(
         if k_tile > 0:
             rows, columns = (
                 rows_at(batch, (), first + k_tile - 1, TRAITS),
-                columns_at(batch, first + k_tile - 1, tile, TRAITS),
+                _columns(
+                    pipeline, advance(pipeline, state, k_tile - 1), batch, first + k_tile - 1, tile, total, TRAITS
+                ),
             )
             filled = wgmma.finish(filled, 1 if k_tile < K_TILES else 0)
             consumer_release(pipeline, state, k_tile - 1)

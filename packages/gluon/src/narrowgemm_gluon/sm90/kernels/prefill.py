@@ -1,7 +1,10 @@
-"""The kernel for many tokens, which is bound by wgmma: in each persistent block, a TMA warp feeds two warpgroups.
+"""The persistent kernel, for many tokens and for experts: in each block, a producer feeds two warpgroups.
 
-The producer and both consumers walk the same jobs. The producer acquires a stage for each K tile and fills it. Each
-consumer waits for it, multiplies its own 64 rows, and releases it; `mainloops` has that part.
+The producer acquires a stage for each K tile and fills it. Each consumer waits for it, multiplies its own 64 rows, and
+releases it; `mainloops` has that part.
+
+In a dense GEMM all three work out the same jobs. In a grouped one only the producer does, and it sends each tile to the
+consumers with that tile's first stage. A last, empty stage tells them that there are no more.
 """
 
 from typing import NamedTuple
@@ -13,23 +16,57 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ..ptx.compat import tma_load
 from ..ptx.fragments import K_TILE, WARPGROUP_ROWS, joined, slice_columns
 from ..ptx.pdl import grid_dependency_wait, launch_dependents
-from ..ptx.pipeline import PipelineState, advance, allocate, atom_of, initialize, producer_acquire
-from .epilogue import DirectOutput, StagedOutput, load_factors, prefetch_factors, store_direct, store_staged
+from ..ptx.pipeline import (
+    ATOM_ROWS,
+    PipelineState,
+    advance,
+    allocate,
+    arrive_after_copies,
+    atom_of,
+    consumer_wait,
+    initialize,
+    producer_acquire,
+    producer_commit,
+    receive,
+    send,
+    shared_address,
+)
+from ..ptx.warp import LANES, prefetch, thread
+from .epilogue import (
+    DirectOutput,
+    StagedOutput,
+    in_order,
+    load_factors,
+    prefetch_factors,
+    store_direct,
+    store_staged,
+    zero_columns,
+)
+from .gather import Gather, copy_rows, source_rows
+from .grouped_scheduler import Groups, find_tile, first_window, prefetch_index
 from .mainloops import Stages, multiply_k_tiles, start_consumer
 from .operand_a import BuffersA, OperandA, allocate_a, load_a, operand_a, prefetch_a
-from .scales import Scales, ScaleTensors, Strided, scales_of
+from .row_order import GateOrder
+from .scales import Scales, ScaleTensors, Strided, addresses, scales_of
 from .scheduler import PREFILL_ROWS, Schedule, Tile, job_at, job_count, sharers, shifted
 from .split_k import Workspace, reduce_prefill, workspace_in
+from .token_scales import load_token_scales, store_token_scales, token_scale_rows
 
 _PREFETCHED_K_TILES = gl.constexpr(4)
+_GUESSED_BYTES = gl.constexpr(104 * 1024)  # for each SM: what memory delivers while a quantizer runs
 
 
 class OperandB(NamedTuple):
-    """Descriptors of a whole tile's rows and of the ragged last tile's, and the rows from one matrix to the next."""
+    """Descriptors of a whole tile's rows and of the ragged last tile's, and the rows from one matrix to the next.
+
+    With a `gather`, which is otherwise `()`, the descriptors are not used. `scales` are the tokens'.
+    """
 
     tiles: tma.tensor_descriptor
     edge: tma.tensor_descriptor
     matrix_rows: gl.tensor
+    gather: Gather
+    scales: Strided
 
 
 @gluon.jit
@@ -47,39 +84,115 @@ def _for_tile(
 
 
 @gluon.jit
-def _producer(
-    a: OperandA, b: OperandB, stages: Stages, schedule: Schedule, CONFIG: gl.constexpr, TRAITS: gl.constexpr
-) -> None:
+def _fill(
+    a: OperandA, b: OperandB, stages: Stages, state: PipelineState, tile: Tile, begin: gl.tensor, end: gl.tensor,
+    VARIANT: gl.constexpr, TRAITS: gl.constexpr,
+) -> PipelineState:  # fmt: skip
+    """A stage for each of a tile's K tiles from `begin` to `end`."""
+    COLUMNS: gl.constexpr = TRAITS.width
     HALVES: gl.constexpr = TRAITS.b_bytes  # a K tile of 16-bit elements takes two transfers of 128 bytes
-    pipeline, state = stages.pipeline, PipelineState(0, 1)
-    for index in range(job_count(schedule)):
-        job = job_at(index, schedule, CONFIG.columns)
-        tile = job.tile
-        b_tiles, width = _for_tile(b.tiles, b.edge, tile.column_limit - tile.column, CONFIG.columns)
-        if TRAITS.packed:
-            a_tiles, height = a.tiles, PREFILL_ROWS
-        else:
-            a_tiles, height = _for_tile(a.tiles, a.other, tile.row_limit - tile.row, PREFILL_ROWS)
-        size = height * TRAITS.a_row_bytes + width * K_TILE * HALVES
-        b_row = tile.matrix * b.matrix_rows + tile.column
+    pipeline = stages.pipeline
+    if len(b.gather) > 0:
+        rows, width = source_rows(b.gather, tile, COLUMNS), 0
+    elif VARIANT.grouped:
+        b_tiles, width = b.tiles, COLUMNS
+    else:
+        b_tiles, width = _for_tile(b.tiles, b.edge, tile.column_limit - tile.column, COLUMNS)
+    if TRAITS.packed:
+        a_tiles, height = a.tiles, PREFILL_ROWS
+    else:
+        a_tiles, height = _for_tile(a.tiles, a.other, tile.row_limit - tile.row, PREFILL_ROWS)
+    size = height * TRAITS.a_row_bytes + width * K_TILE * HALVES
+    b_row = tile.matrix * b.matrix_rows + tile.column
+    if not VARIANT.grouped:
         grid_dependency_wait()
         launch_dependents()
-        for k_tile in range(job.begin * CONFIG.k_tiles, gl.minimum(job.end * CONFIG.k_tiles, schedule.k_tiles)):
-            full = producer_acquire(pipeline, state, size)
-            entry = atom_of(pipeline, state.stage, CONFIG.columns) if TRAITS.a_is_direct else state.stage
-            load_a(OperandA(a_tiles, a.other, a.matrix_rows), stages.a, entry, full, tile, k_tile, True, TRAITS)
-            for half in gl.static_range(HALVES):
-                atom = pipeline.atoms.index(atom_of(pipeline, state.stage, half * CONFIG.columns))
-                tma_load(b_tiles, [b_row, (k_tile * HALVES + half) * 128], full, atom)
-            state = advance(pipeline, state, 1)
+    SCALE_TYPE: gl.constexpr = VARIANT.token_scales
+    if SCALE_TYPE is not None:
+        scale_rows = token_scale_rows(b.scales, tile, TRAITS)
+        codes = load_token_scales(b.scales, scale_rows, begin)
+    for k_tile in range(begin, end):
+        producer_acquire(pipeline, state)
+        if SCALE_TYPE is not None:
+            store_token_scales(pipeline, state, codes, SCALE_TYPE)
+            codes = load_token_scales(b.scales, scale_rows, gl.minimum(k_tile + 1, end - 1))
+        full = producer_commit(pipeline, state, size)
+        entry = atom_of(pipeline, state.stage, COLUMNS) if TRAITS.a_is_direct else state.stage
+        load_a(OperandA(a_tiles, a.other, a.matrix_rows), stages.a, entry, full, tile, k_tile, True, TRAITS)
+        for half in gl.static_range(HALVES):
+            start = (k_tile * HALVES + half) * 128
+            if len(b.gather) > 0:
+                copy_rows(b.gather, rows, start, shared_address(pipeline, state.stage, half * COLUMNS))
+            else:
+                atom = pipeline.atoms.index(atom_of(pipeline, state.stage, half * COLUMNS))
+                tma_load(b_tiles, [b_row, start], full, atom)
+        if len(b.gather) > 0:
+            arrive_after_copies(pipeline, state)
+        state = advance(pipeline, state, 1)
+    return state
+
+
+@gluon.jit
+def _producer(
+    a: OperandA, b: OperandB, stages: Stages, schedule: Schedule, VARIANT: gl.constexpr, TRAITS: gl.constexpr
+) -> None:
+    CONFIG: gl.constexpr = VARIANT.tile
+    state = PipelineState(0, 1)
+    for index in range(job_count(schedule)):
+        job = job_at(index, schedule, CONFIG.columns)
+        end = gl.minimum(job.end * CONFIG.k_tiles, schedule.k_tiles)
+        state = _fill(a, b, stages, state, job.tile, job.begin * CONFIG.k_tiles, end, VARIANT, TRAITS)
+
+
+@gluon.jit
+def _prefetch_entries(
+    tensor: Strided, tile: Tile, first: gl.tensor, limit: gl.tensor, COUNT: gl.constexpr, BLOCK: gl.constexpr
+) -> None:
+    THREADS: gl.constexpr = LANES * gl.num_warps()
+    for i in gl.static_range((COUNT + THREADS - 1) // THREADS):
+        row = gl.minimum(first + gl.minimum(i * THREADS + thread(), COUNT - 1), limit - 1)
+        prefetch(addresses(tensor, tile.matrix, gl.to_tensor(0), row, BLOCK))
+
+
+@gluon.jit
+def _grouped_producer(
+    a: OperandA, b: OperandB, stages: Stages, schedule: Schedule, groups: Groups, scales: Scales, bias: Strided,
+    VARIANT: gl.constexpr, TRAITS: gl.constexpr,
+) -> None:  # fmt: skip
+    """It also asks for each tile's scales and bias, since at a short K only the producer is far enough ahead."""
+    COLUMNS: gl.constexpr = TRAITS.width
+    grid_dependency_wait()
+    launch_dependents()
+    prefetch_index(groups)
+    state, index, rows, tokens = PipelineState(0, 1), gl.to_tensor(0), schedule.rows, schedule.columns
+    window, tile = find_tile(gl.program_id(0), first_window(), groups, rows, tokens, COLUMNS, VARIANT.masked, False)
+    send(stages.pipeline, index, (tile.matrix, tile.row, tile.column, tile.column_limit))
+    while tile.matrix >= 0:
+        if TRAITS.rows.place != "none":
+            _prefetch_entries(scales.rows, tile, tile.row, rows, PREFILL_ROWS, TRAITS.rows.block)
+        if len(bias) > 0:
+            _prefetch_entries(bias, tile, tile.row, rows, PREFILL_ROWS, 1)
+        if TRAITS.columns.place == "epilogue":
+            _prefetch_entries(scales.columns, tile, tile.column, tile.column_limit, COLUMNS, TRAITS.columns.block)
+        state = _fill(a, b, stages, state, tile, 0, schedule.k_tiles, VARIANT, TRAITS)
+        index += 1
+        number = gl.program_id(0) + index * gl.num_programs(0)
+        window, tile = find_tile(number, window, groups, rows, tokens, COLUMNS, VARIANT.masked, False)
+        send(stages.pipeline, index, (tile.matrix, tile.row, tile.column, tile.column_limit))
+    producer_acquire(stages.pipeline, state)
+    producer_commit(stages.pipeline, state, 0)
+    if len(b.gather) > 0:
+        arrive_after_copies(stages.pipeline, state)
 
 
 @gluon.jit
 def _store(
     out: gl.tuple, accumulator: gl.tuple, scales: Scales, bias: Strided, tile: Tile,
-    STAGED: gl.constexpr, CONFIG: gl.constexpr, TRAITS: gl.constexpr,
+    VARIANT: gl.constexpr, TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
     """The epilogue, a few columns at a time. The last pass may repeat some columns, with the same bits."""
+    CONFIG: gl.constexpr = VARIANT.tile
+    GATE: gl.constexpr = VARIANT.gate
     PASSES: gl.constexpr = CONFIG.epilogue_passes
     WIDTH: gl.constexpr = CONFIG.staged_columns
     LAST: gl.constexpr = CONFIG.columns - WIDTH
@@ -87,17 +200,18 @@ def _store(
         some = joined(slice_columns(accumulator, i * WIDTH if i < PASSES - 1 else LAST, WIDTH), TRAITS)
         piece = shifted(tile, 0, gl.minimum(i * WIDTH, LAST))
         factors = load_factors(some, scales, bias, piece, TRAITS)
-        if STAGED:
-            store_staged(out, i, some, factors, piece, TRAITS)
+        if VARIANT.staged:
+            store_staged(out, i, some, factors, piece, VARIANT.grouped, GATE, TRAITS)
         else:
-            store_direct(out, some, factors, piece, TRAITS)
+            store_direct(out, some, factors, piece, GATE, TRAITS)
 
 
 @gluon.jit
 def _consumer(
     stages: Stages, schedule: Schedule, workspace: Workspace, scales: Scales, bias: Strided, out: gl.tuple,
-    STAGED: gl.constexpr, WARPGROUP: gl.constexpr, CONFIG: gl.constexpr, TRAITS: gl.constexpr,
+    WARPGROUP: gl.constexpr, VARIANT: gl.constexpr, TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
+    CONFIG: gl.constexpr = VARIANT.tile
     state = start_consumer(WARPGROUP, CONFIG)
     for index in range(job_count(schedule)):
         job = job_at(index, schedule, CONFIG.columns)
@@ -117,47 +231,136 @@ def _consumer(
             first, last = sharers(job.number, schedule)
             finishes, accumulator = reduce_prefill(accumulator, workspace, first, last, WARPGROUP)
         if finishes:
-            _store(out, accumulator, scales, bias, tile, STAGED, CONFIG, TRAITS)
+            _store(out, accumulator, scales, bias, tile, VARIANT, TRAITS)
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["a_matrix_rows", "b_matrix_rows", "rows", "columns", "K", "tiles", "split"])
+@gluon.jit
+def _received(stages: Stages, index: gl.tensor, schedule: Schedule, WARPGROUP: gl.constexpr) -> Tile:
+    matrix, row, column, limit = receive(stages.pipeline, index)
+    return Tile(matrix, row + WARPGROUP * WARPGROUP_ROWS, column, schedule.rows, limit)
+
+
+@gluon.jit
+def _grouped_consumer(
+    stages: Stages, schedule: Schedule, scales: Scales, bias: Strided, out: gl.tuple,
+    WARPGROUP: gl.constexpr, VARIANT: gl.constexpr, TRAITS: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Returns the last offset. It reads a tile's message again for the epilogue, to free the main loop's registers."""
+    CONFIG: gl.constexpr = VARIANT.tile
+    state, index = start_consumer(WARPGROUP, CONFIG), gl.to_tensor(0)
+    state = PipelineState(gl.to_tensor(state.stage), gl.to_tensor(state.phase))
+    grid_dependency_wait()
+    consumer_wait(stages.pipeline, state, True)
+    tile = _received(stages, index, schedule, WARPGROUP)
+    while tile.matrix >= 0:
+        state, accumulator = multiply_k_tiles(
+            stages,
+            state,
+            scales,
+            tile,
+            gl.to_tensor(0),
+            schedule.iterations,
+            schedule.k_tiles,
+            WARPGROUP,
+            CONFIG,
+            TRAITS,
+        )
+        _store(out, accumulator, scales, bias, _received(stages, index, schedule, WARPGROUP), VARIANT, TRAITS)
+        index += 1
+        consumer_wait(stages.pipeline, state, True)
+        tile = _received(stages, index, schedule, WARPGROUP)
+    tma.store_wait(0)
+    return tile.column
+
+
+@gluon.jit
+def _first_grouped_consumer(
+    a_data: gl.tensor, a: OperandA, groups: Groups, direct: DirectOutput,
+    stages: Stages, schedule: Schedule, scales: Scales, bias: Strided, out: gl.tuple,
+    VARIANT: gl.constexpr, TRAITS: gl.constexpr,
+) -> None:  # fmt: skip
+    """While the preceding kernel still runs, it guesses the block's first tile and asks the L2 for its weights."""
+    rows, tokens = schedule.rows, schedule.columns
+    if VARIANT.guesses:
+        _, tile = find_tile(gl.program_id(0), first_window(), groups, rows, tokens, TRAITS.width, VARIANT.masked, True)
+        ahead = gl.where(
+            tile.matrix >= 0, _GUESSED_BYTES // (VARIANT.tile.blocks_per_sm * PREFILL_ROWS * TRAITS.a_row_bytes), 0
+        )
+        prefetch_a(a_data, a, scales, tile, gl.to_tensor(0), ahead, PREFILL_ROWS, TRAITS)
+    end = _grouped_consumer(stages, schedule, scales, bias, out, 0, VARIANT, TRAITS)
+    if VARIANT.zero_rest:
+        zero_columns(
+            direct, end + gl.program_id(0), tokens, gl.num_programs(0), rows if VARIANT.gate is None else rows // 2
+        )
+
+
+@gluon.jit
+def _second_grouped_consumer(
+    stages: Stages, schedule: Schedule, scales: Scales, bias: Strided, out: gl.tuple,
+    VARIANT: gl.constexpr, TRAITS: gl.constexpr,
+) -> None:  # fmt: skip
+    _grouped_consumer(stages, schedule, scales, bias, out, 1, VARIANT, TRAITS)
+
+
+@gluon.jit(
+    do_not_specialize=["a_matrix_rows", "b_matrix_rows", "rows", "columns", "K", "out_matrix_tokens", "tiles", "split"]
+)
 def prefill_gemm(
     a_data: gl.tensor, a_tiles: tma.tensor_descriptor, a_other: tma.tensor_descriptor, a_matrix_rows: gl.tensor,
     b_tiles: tma.tensor_descriptor, b_edge: tma.tensor_descriptor, b_matrix_rows: gl.tensor,
-    scale_tensors: ScaleTensors, bias: Strided, out: gl.tensor, out_strides: gl.tuple,
+    scale_tensors: ScaleTensors, bias: Strided, bias_order: GateOrder, out: gl.tensor, out_strides: gl.tuple,
     scratch: gl.tensor, rows: gl.tensor, columns: gl.tensor, K: gl.tensor, TRAITS: gl.constexpr,
-    tiles: gl.tensor, split: gl.tensor, CONFIG: gl.constexpr,
+    out_tiles: tma.tensor_descriptor, out_matrix_tokens: gl.tensor,
+    tiles: gl.tensor, split: gl.tensor, groups: Groups, gather: Gather, VARIANT: gl.constexpr,
 ) -> None:  # fmt: skip
-    """CONFIG is a `PrefillTile`. If TMA can address the output, `out` is a descriptor and has no strides."""
-    STAGED: gl.constexpr = out_strides is None
-    a, b = operand_a(a_tiles, a_other, a_matrix_rows), OperandB(b_tiles, b_edge, b_matrix_rows)
-    scales = scales_of(scale_tensors, K)
+    """VARIANT is a `PrefillVariant`. `out_tiles` is None unless it is staged."""
+    CONFIG: gl.constexpr = VARIANT.tile
+    scales, bias = scales_of(scale_tensors, K), in_order(bias, bias_order)
+    a, b = operand_a(a_tiles, a_other, a_matrix_rows), OperandB(b_tiles, b_edge, b_matrix_rows, gather, scales.columns)
     schedule = Schedule(columns, rows, gl.cdiv(K, CONFIG.k_tiles * K_TILE), split, tiles, gl.cdiv(K, K_TILE))
-    if not TRAITS.swapped:
+    if not TRAITS.swapped and not VARIANT.grouped:
         job = job_at(0, schedule, CONFIG.columns)
         prefetched = gl.where(job.tile.column == 0, _PREFETCHED_K_TILES, 0)
         prefetch_a(a_data, a, scales, job.tile, job.begin * CONFIG.k_tiles, prefetched, PREFILL_ROWS, TRAITS)
 
-    STAGE_ROWS: gl.constexpr = CONFIG.columns * TRAITS.b_bytes + PREFILL_ROWS * TRAITS.a_is_direct
-    pipeline = allocate(CONFIG.stages, STAGE_ROWS, b_tiles)
+    ROWS: gl.constexpr = CONFIG.columns * TRAITS.b_bytes + PREFILL_ROWS * TRAITS.a_is_direct
+    A_BYTES: gl.constexpr = 0 if TRAITS.a_is_direct else PREFILL_ROWS * TRAITS.a_row_bytes
+    A_DATA: gl.constexpr = PREFILL_ROWS * K_TILE // 2 if TRAITS.packed else A_BYTES
+    pipeline = allocate(CONFIG.stages, ROWS + ATOM_ROWS * TRAITS.stages_token_scales, b_tiles, A_DATA, A_BYTES - A_DATA)
     if TRAITS.a_is_direct:
         stages = Stages(pipeline, BuffersA(pipeline.atoms, pipeline.atoms))
     else:
         stages = Stages(pipeline, allocate_a(a, CONFIG.stages, TRAITS))
-    initialize(pipeline)
-    if STAGED:
-        SHAPE: gl.constexpr = [CONFIG.staging_buffers] + out.block_shape
-        outs: gl.tuple = [StagedOutput(out, gl.allocate_shared_memory(out.dtype, SHAPE, out.layout)) for _ in (0, 1)]
+    initialize(pipeline, VARIANT.producer_warps * (1 + LANES * (len(gather) > 0)))
+    direct = DirectOutput(out, *out_strides)
+    if VARIANT.staged:
+        SHAPE: gl.constexpr = [CONFIG.staging_buffers] + out_tiles.block_shape
+        buffers = [gl.allocate_shared_memory(out_tiles.dtype, SHAPE, out_tiles.layout) for _ in (0, 1)]
+        outs: gl.tuple = [StagedOutput(out_tiles, own, out_matrix_tokens) for own in buffers]
     else:
-        outs = [DirectOutput(out, *out_strides) for _ in (0, 1)]
-    workspace = workspace_in(scratch, 2 * gl.num_programs(0) * PREFILL_ROWS * CONFIG.columns)
-    gl.warp_specialize(
-        [
-            (_consumer, (stages, schedule, workspace, scales, bias, outs[0], STAGED, gl.constexpr(0), CONFIG, TRAITS)),
-            (_consumer, (stages, schedule, workspace, scales, bias, outs[1], STAGED, gl.constexpr(1), CONFIG, TRAITS)),
-            (_producer, (a, b, stages, schedule, CONFIG, TRAITS)),
-        ],
-        [4, 1],
-        [240, 24],
-    )
+        outs = (direct, direct)
+    if VARIANT.grouped:
+        gl.warp_specialize(
+            [
+                (
+                    _first_grouped_consumer,
+                    (a_data, a, groups, direct, stages, schedule, scales, bias, outs[0], VARIANT, TRAITS),
+                ),
+                (_second_grouped_consumer, (stages, schedule, scales, bias, outs[1], VARIANT, TRAITS)),
+                (_grouped_producer, (a, b, stages, schedule, groups, scales, bias, VARIANT, TRAITS)),
+            ],
+            [4, VARIANT.producer_warps],
+            [VARIANT.consumer_registers, VARIANT.producer_registers],
+        )
+    else:
+        workspace = workspace_in(scratch, 2 * gl.num_programs(0) * PREFILL_ROWS * CONFIG.columns)
+        gl.warp_specialize(
+            [
+                (_consumer, (stages, schedule, workspace, scales, bias, outs[0], gl.constexpr(0), VARIANT, TRAITS)),
+                (_consumer, (stages, schedule, workspace, scales, bias, outs[1], gl.constexpr(1), VARIANT, TRAITS)),
+                (_producer, (a, b, stages, schedule, VARIANT, TRAITS)),
+            ],
+            [4, 1],
+            [VARIANT.consumer_registers, VARIANT.producer_registers],
+        )

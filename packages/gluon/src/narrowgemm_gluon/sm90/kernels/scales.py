@@ -9,6 +9,7 @@ from narrowgemm_triton.device.elements import decode
 
 from .. import traits
 from ..ptx.fragments import K_TILE, WARPGROUP_ROWS, column_indices, row_indices
+from .row_order import given_rows
 from .scheduler import Tile
 
 BATCH = gl.constexpr(4)  # K tiles whose scales are loaded together
@@ -18,12 +19,16 @@ _RELIEF = gl.constexpr(2.0**40)
 
 
 class Strided(NamedTuple):
-    """A tensor of [matrix, row of its operand, group along K]. A bias lacks the last axis."""
+    """A tensor of [matrix, row of its operand, group along K]. A bias lacks the last axis.
+
+    `order` is one of `row_order`'s, if the kernel's rows are not the tensor's.
+    """
 
     pointer: gl.tensor
     matrix_stride: gl.tensor
     row_stride: gl.tensor
     group_stride: gl.tensor
+    order: gl.tuple = ()
 
 
 class ScaleTensors(NamedTuple):
@@ -79,7 +84,9 @@ def scales_of(tensors: ScaleTensors, k: gl.tensor) -> Scales:
 def addresses(tensor: Strided, matrix: gl.tensor, first: gl.tensor, rows: gl.tensor, BLOCK: gl.constexpr) -> gl.tensor:
     """Of rows `first + rows`, where BLOCK share an entry. Kept apart, constant `rows` become immediate offsets."""
     base = tensor.pointer + matrix.to(gl.int64) * tensor.matrix_stride
-    if BLOCK == 1:
+    if BLOCK > 0 and len(tensor.order) > 0:
+        found = base + (given_rows(tensor.order, first + rows) // BLOCK).to(gl.int64) * tensor.row_stride
+    elif BLOCK == 1:
         found = base + first.to(gl.int64) * tensor.row_stride + rows.to(gl.int64) * tensor.row_stride
     elif BLOCK == 0:
         found = base + 0 * rows
@@ -95,7 +102,8 @@ def _load_codes(
 ) -> gl.tensor:  # fmt: skip
     """Stored bits, and 0 from row `limit` on or unless the group `exists`."""
     BLOCK: gl.constexpr = SCALING.block
-    found = addresses(tensor, matrix, first, rows, BLOCK) + gl.to_tensor(group).to(gl.int64) * tensor.group_stride
+    existing = gl.minimum(rows, limit - first - 1) if len(tensor.order) > 0 else rows
+    found = addresses(tensor, matrix, first, existing, BLOCK) + gl.to_tensor(group).to(gl.int64) * tensor.group_stride
     return gl.load(found, (rows < limit - first) & exists, 0)
 
 
@@ -147,7 +155,7 @@ def load_batch(scales: Scales, tile: Tile, first: gl.tensor, accumulator: gl.tup
     if COLUMNS.per_span:
         start, indices = tile.column // _SPAN * _SPAN, _lane() % 4 * _SPAN
         columns = (_load_codes(scales.columns, tile.matrix, start, indices, limit, group, exists, COLUMNS),)
-    elif COLUMNS.place == "mainloop":
+    elif COLUMNS.place == "mainloop" and not TRAITS.stages_token_scales:
         for i in gl.static_range(len(accumulator)):
             indices = column_indices(accumulator[0]) + i * accumulator[0].shape[1]
             columns += (_load_codes(scales.columns, tile.matrix, tile.column, indices, limit, group, exists, COLUMNS),)

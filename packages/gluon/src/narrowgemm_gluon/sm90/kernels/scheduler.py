@@ -112,7 +112,7 @@ def job_count(schedule: Schedule) -> gl.tensor:
 
 
 @gluon.jit
-def _prefill_tile(number: gl.tensor, rows: gl.tensor, columns: gl.tensor, COLUMNS: gl.constexpr) -> Tile:
+def prefill_tile(number: gl.tensor, rows: gl.tensor, columns: gl.tensor, COLUMNS: gl.constexpr) -> Tile:
     """Tiles are numbered row by row within a swizzle group, which is a few tiles wide."""
     GROUP: gl.constexpr = _SWIZZLE_COLUMNS // COLUMNS
     across, down = gl.cdiv(columns, COLUMNS), gl.cdiv(rows, PREFILL_ROWS)
@@ -131,7 +131,7 @@ def job_at(index: gl.tensor, schedule: Schedule, COLUMNS: gl.constexpr) -> Job:
     number = gl.where(whole, among_whole, (share.end - 1) // iterations - index)
     begin = gl.where(whole, 0, gl.maximum(share.begin - number * iterations, 0))
     end = gl.where(whole, iterations, gl.minimum(share.end - number * iterations, iterations))
-    return Job(number, _prefill_tile(number, schedule.rows, schedule.columns, COLUMNS), begin, end)
+    return Job(number, prefill_tile(number, schedule.rows, schedule.columns, COLUMNS), begin, end)
 
 
 @gluon.jit

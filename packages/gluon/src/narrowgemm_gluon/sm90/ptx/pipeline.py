@@ -1,9 +1,9 @@
 """The prefill kernel's pipeline: stages in shared memory, which a producer fills and two consumers empty.
 
 What wgmma reads lies in atoms of 8 rows by 128 swizzled bytes. The last atom holds the barriers: for each stage, one
-that says it is full and one that says it is empty.
+that says it is full and one that says it is empty. It also holds a ring of messages from the producer.
 
-Gluon tells no addresses, but it puts a kernel's largest buffer first. `initialize` traps if that is not so.
+Gluon tells no addresses, but it lays out buffers from the largest down. `initialize` traps if that is not so.
 """
 
 from typing import NamedTuple
@@ -18,9 +18,11 @@ from .compat import barrier, reinterpret
 ATOM_ROWS = gl.constexpr(8)
 _ATOM_BYTES = gl.constexpr(1024)
 _EMPTY = gl.constexpr(128)  # bytes from a stage's full barrier to its empty one
+_MESSAGES = gl.constexpr(512)  # bytes from the first barrier to the ring
+_RING = gl.constexpr(32)  # more messages than there are stages, so that the producer never laps a consumer
 _MARKER = gl.constexpr(0x5A)  # written through Gluon and read back by address
 
-# The producer's one arrival and its bytes fill a stage, and the eight consumer warps empty it.
+# The producer's arrivals and its bytes fill a stage, and the eight consumer warps empty it.
 _CHECK_AND_INITIALIZE = gl.constexpr("""{
     .reg .b32 found, thread, at; .reg .pred astray, owns;
     ld.shared.u8 found, [$1 + 512];
@@ -29,7 +31,7 @@ _CHECK_AND_INITIALIZE = gl.constexpr("""{
     mov.u32 thread, %tid.x;
     setp.lt.u32 owns, thread, $3;
     mad.lo.u32 at, thread, 8, $1;
-    @owns mbarrier.init.shared::cta.b64 [at], 1;
+    @owns mbarrier.init.shared::cta.b64 [at], $5;
     add.u32 at, at, $4;
     @owns mbarrier.init.shared::cta.b64 [at], 8;
 } // $0""")
@@ -54,8 +56,11 @@ _WAIT = gl.constexpr("""{
 
 
 class Pipeline(NamedTuple):
+    """`offset` counts the bytes of shared memory before the atoms."""
+
     atoms: gl.shared_memory_descriptor
     stages: gl.tensor
+    offset: gl.tensor
 
 
 class PipelineState(NamedTuple):
@@ -66,29 +71,41 @@ class PipelineState(NamedTuple):
 
 
 @gluon.jit
-def _base() -> gl.tensor:
-    return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1)
+def _base(pipeline: Pipeline) -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1) + pipeline.offset
 
 
 @gluon.jit
 def _full_barrier(pipeline: Pipeline, stage: gl.tensor) -> gl.tensor:
-    return _base() + (pipeline.atoms.shape[0] - 1) * _ATOM_BYTES + 8 * stage
+    return _base(pipeline) + (pipeline.atoms.shape[0] - 1) * _ATOM_BYTES + 8 * stage
+
+
+@gluon.constexpr_function
+def _bytes_before(size: int, first: int, second: int) -> int:
+    return sum(other for other in (first, second) if other > size)
 
 
 @gluon.jit
-def allocate(STAGES: gl.constexpr, ROWS: gl.constexpr, like: tma.tensor_descriptor) -> Pipeline:
-    """Each stage has ROWS rows of 128 bytes, swizzled as that descriptor's are."""
-    atoms = gl.allocate_shared_memory(gl.uint8, [STAGES * ROWS // ATOM_ROWS + 1, ATOM_ROWS, 128], like.layout)
-    return Pipeline(atoms, STAGES)
+def allocate(
+    STAGES: gl.constexpr, ROWS: gl.constexpr, like: tma.tensor_descriptor, A_DATA: gl.constexpr, A_SCALES: gl.constexpr
+) -> Pipeline:
+    """Each stage has ROWS rows of 128 bytes, swizzled as that descriptor's are.
+
+    Only two other buffers may be larger than the atoms. They have A_DATA and A_SCALES bytes a stage.
+    """
+    ATOMS: gl.constexpr = STAGES * ROWS // ATOM_ROWS + 1
+    atoms = gl.allocate_shared_memory(gl.uint8, [ATOMS, ATOM_ROWS, 128], like.layout)
+    return Pipeline(atoms, STAGES, _bytes_before(ATOMS * _ATOM_BYTES, STAGES * A_DATA, STAGES * A_SCALES))
 
 
 @gluon.jit
-def initialize(pipeline: Pipeline) -> None:
+def initialize(pipeline: Pipeline, ARRIVALS: gl.constexpr) -> None:
+    """A stage is full after ARRIVALS arrivals: one for each producer warp, and one for each thread that copies."""
     marker = gl.full([ATOM_ROWS, 128], _MARKER, gl.uint8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
     pipeline.atoms.index(pipeline.atoms.shape[0] - 1).store(marker)
     barrier()
-    arguments = [_full_barrier(pipeline, 0), _MARKER, pipeline.stages, _EMPTY]
-    gl.inline_asm_elementwise(_CHECK_AND_INITIALIZE, "=r,r,r,r,r,~{memory}", arguments, gl.int32, False, 1)
+    arguments = [_full_barrier(pipeline, 0), _MARKER, pipeline.stages, _EMPTY, ARRIVALS]
+    gl.inline_asm_elementwise(_CHECK_AND_INITIALIZE, "=r,r,r,r,r,r,~{memory}", arguments, gl.int32, False, 1)
     hopper.fence_async_shared()
 
 
@@ -100,7 +117,7 @@ def atom_of(pipeline: Pipeline, stage: gl.tensor, ROW: gl.constexpr) -> gl.tenso
 @gluon.jit
 def address_of(pipeline: Pipeline, stage: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
     """In units of 16 bytes, as wgmma's descriptors count."""
-    return ((_base() >> 4) & 0x3FFF) + atom_of(pipeline, stage, ROW) * (_ATOM_BYTES // 16)
+    return ((_base(pipeline) >> 4) & 0x3FFF) + atom_of(pipeline, stage, ROW) * (_ATOM_BYTES // 16)
 
 
 @gluon.jit
@@ -120,14 +137,53 @@ def _wait(address: gl.tensor, phase: gl.tensor, wanted: gl.tensor) -> None:
 
 
 @gluon.jit
-def producer_acquire(pipeline: Pipeline, state: PipelineState, size: gl.tensor) -> gl.shared_memory_descriptor:
-    """Wait for a stage to be empty. The result is the barrier for the loads that fill it, with `size` bytes."""
+def producer_acquire(pipeline: Pipeline, state: PipelineState) -> None:
+    """Wait for a stage to be empty."""
     _wait(_full_barrier(pipeline, state.stage) + _EMPTY, state.phase, True)
-    arguments = [_full_barrier(pipeline, state.stage), size]
+
+
+@gluon.jit
+def producer_commit(pipeline: Pipeline, state: PipelineState, size: gl.tensor) -> gl.shared_memory_descriptor:
+    """Arrive, and expect `size` bytes between the producer's warps. The result is the barrier for their TMA loads."""
+    arguments = [_full_barrier(pipeline, state.stage), size // gl.num_warps()]
     gl.inline_asm_elementwise(_EXPECT, "=r,r,r,~{memory}", arguments, gl.int32, False, 1)
     WORDS: gl.constexpr = pipeline.atoms.shape[0] * _ATOM_BYTES // 8
     barriers = reinterpret(pipeline.atoms, gl.int64, [WORDS, 1], mbarrier.MBarrierLayout())
     return barriers.index(WORDS - _ATOM_BYTES // 8 + state.stage)
+
+
+@gluon.jit
+def shared_address(pipeline: Pipeline, stage: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
+    return _base(pipeline) + atom_of(pipeline, stage, ROW) * _ATOM_BYTES
+
+
+@gluon.jit
+def arrive_after_copies(pipeline: Pipeline, state: PipelineState) -> None:
+    """Each thread arrives on the stage's full barrier once its own cp.async copies have landed."""
+    PROGRAM: gl.constexpr = "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1]; // $0"
+    gl.inline_asm_elementwise(PROGRAM, "=r,r,~{memory}", [_full_barrier(pipeline, state.stage)], gl.int32, False, 1)
+
+
+@gluon.jit
+def _message(pipeline: Pipeline, number: gl.tensor) -> gl.tensor:
+    return _full_barrier(pipeline, 0) + _MESSAGES + 16 * (number & (_RING - 1))
+
+
+@gluon.jit
+def send(pipeline: Pipeline, number: gl.tensor, words: gl.tuple) -> None:
+    """Four words, which a consumer may read once the next stage that the producer acquires is full."""
+    PROGRAM: gl.constexpr = "st.shared.v4.b32 [$5], {$1, $2, $3, $4}; // $0"
+    gl.inline_asm_elementwise(
+        PROGRAM, "=r,r,r,r,r,r,~{memory}", words + (_message(pipeline, number),), gl.int32, False, 1
+    )
+
+
+@gluon.jit
+def receive(pipeline: Pipeline, number: gl.tensor) -> gl.tuple:
+    PROGRAM: gl.constexpr = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
+    return gl.inline_asm_elementwise(
+        PROGRAM, "=r,=r,=r,=r,r,~{memory}", [_message(pipeline, number)], [gl.int32] * 4, False, 1
+    )
 
 
 @gluon.jit
