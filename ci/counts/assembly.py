@@ -26,10 +26,11 @@ def _operations(instruction: str) -> int:
 
 @dataclass(frozen=True)
 class Counts:
-    """`loops` holds the body of every backward branch, without comments."""
+    """`spills` counts vector registers. `loops` holds the body of every backward branch, without comments."""
 
     vgprs: int
     spills: int
+    scalar_spills: int
     instructions: int
     loops: tuple[Instructions, ...]
 
@@ -57,6 +58,11 @@ class Counts:
         return (len(self.main_loop) - self.matrix_instructions) / self.mflop
 
     @property
+    def vector_instructions(self) -> int:
+        """In the main loop, besides the matrix instructions."""
+        return len(self.opcodes("v_")) - self.matrix_instructions
+
+    @property
     def full_drains(self) -> int:
         """Waits in the main loop that leave no global load in flight."""
         return sum(1 for instruction in self.main_loop if _FULL_DRAIN.search(instruction))
@@ -82,6 +88,7 @@ def _loops(assembly: str) -> Iterator[Instructions]:
 
 def count(assembly: str) -> Counts:
     """The counts of the first kernel in a compiler's assembly text."""
-    vgprs, spills = (int(re.findall(rf"\.{name}:\s+(\d+)", assembly)[0]) for name in ("vgpr_count", "vgpr_spill_count"))
+    names = "vgpr_count", "vgpr_spill_count", "sgpr_spill_count"
+    vgprs, spills, scalar_spills = (int(re.findall(rf"\.{name}:\s+(\d+)", assembly)[0]) for name in names)
     instructions = len(re.findall(r"^\s+[a-z]\w*_\w+", assembly.partition(".amdhsa_kernel")[0], re.MULTILINE))
-    return Counts(vgprs, spills, instructions, tuple(_loops(assembly)))
+    return Counts(vgprs, spills, scalar_spills, instructions, tuple(_loops(assembly)))

@@ -3,12 +3,15 @@
 import re
 from typing import NamedTuple
 
+from narrowgemm import Gate
+from narrowgemm_gluon.amd.limits import LANES, LDS_BYTES
+
 from .assembly import Counts, count
 
-LDS_BYTES = {"gfx950": 160 << 10, "gfx1250": 320 << 10}
 MOST_OTHER_PER_MFLOP = {"gfx950": 30, "gfx1250": 28}  # fp8 prefill
 MOST_VECTOR_PER_ELEMENT = 5  # bf16 to MXFP4
-_LANES = {"gfx950": 64, "gfx1250": 32}
+MOST_VECTOR_PER_32_MFMAS = 140  # block fp8 prefill on gfx950
+MOST_EXPERTS_OVER_DENSE = 1.15  # in instructions of the main loop
 _LOADS = ("buffer_load", "global_load", "tensor_load", "scratch_load")
 
 
@@ -21,13 +24,18 @@ class Lean(NamedTuple):
     bank_conflicts: int | None
 
 
-def widest_matrix_opcode(case):
+def widest_matrix_opcode(case, tile):
     """A pattern for the instruction that takes the most of K, and of the tile, for these operands."""
+    family = "v_mfma" if case.target == "gfx950" else "v_wmma"
+    if case.mode == "a16w4":
+        return f"{family}_f32_16x16x32_b?f16"
     if case.a.startswith("int8"):
-        return {"gfx950": "v_mfma_i32_16x16x64_i8", "gfx1250": "v_wmma_i32_16x16x64_iu8"}[case.target]
-    if case.target == "gfx950":
-        return "v_mfma_scale_f32_16x16x128_f8f6f4"
-    return "v_wmma_scale_f32_32x16x128_f4" if case.mode == "mxfp4" else "v_wmma_f32_16x16x128_[fb][pf]8_[fb][pf]8"
+        return f"{family}_i32_16x16x64_iu?8"
+    if case.target == "gfx1250" and case.mode == "a8w8":
+        return "v_wmma_f32_16x16x128_[fb][pf]8_[fb][pf]8"
+    if case.target == "gfx1250" and case.mode == "mxfp4" and not tile.decodes:
+        return "v_wmma_scale_f32_32x16x128_f4"
+    return f"{family}_scale_f32_16x16x128_f8f6f4"
 
 
 def measure(launch):
@@ -40,12 +48,12 @@ def measure(launch):
     return Lean(counts, launch.counts.lds_bytes, set(counts.opcodes(*_LOADS)), conflicts)
 
 
-def check_lean(case, launch):
+def check_lean(case, tile, launch):
     lean = measure(launch)
-    assert lean.counts.spills == 0
+    assert (lean.counts.spills, lean.counts.scalar_spills) == (0, 0)
     assert lean.lds_bytes <= LDS_BYTES[case.target]
     assert lean.counts.matrix_opcodes
-    assert all(re.fullmatch(widest_matrix_opcode(case), opcode) for opcode in lean.counts.matrix_opcodes)
+    assert all(re.fullmatch(widest_matrix_opcode(case, tile), opcode) for opcode in lean.counts.matrix_opcodes)
     assert lean.counts.full_drains == 0
     assert not lean.bank_conflicts
     scale_loads = set() if case.mode == "a8w8" else {"buffer_load_dword"}
@@ -53,5 +61,13 @@ def check_lean(case, launch):
     return lean
 
 
+def experts_and_dense(case):
+    """The default tile of a layer's first GEMM at prefill, that GEMM's counts, and the dense one's on the same tile."""
+    first = case.problem(32768, 4096, 4096, schedule="gather", experts=8, top_k=2, gate=Gate("silu"))
+    config = case.kernel.configs(first)[0]
+    launches = (case.kernel.plan(problem, config).launches[-1] for problem in (first, case.problem(4096, 4096, 4096)))
+    return config.tile, *(count(launch.compile(case.target).asm["amdgcn"]) for launch in launches)
+
+
 def vector_per_element(target, launch, elements):
-    return launch.counts.instructions["vector"] * _LANES[target] / elements
+    return launch.counts.instructions["vector"] * LANES[target] / elements

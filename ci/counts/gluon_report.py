@@ -7,14 +7,21 @@ import torch
 import triton
 from tabulate import tabulate
 
-from harness import checked_gemm, checked_quantize, random_operand
-from narrowgemm._tensor.qtensor import in_layout
+from harness import checked_gemm, checked_quantize
 from narrowgemm_emulator import emulate
 from narrowgemm_gluon.amd.tiles import Config
 
 from .assembly import count
-from .gluon_cases import CASES, record
-from .gluon_lean import MOST_OTHER_PER_MFLOP, MOST_VECTOR_PER_ELEMENT, check_lean, vector_per_element
+from .gluon_cases import CASES, EXPERTS, record
+from .gluon_lean import (
+    MOST_EXPERTS_OVER_DENSE,
+    MOST_OTHER_PER_MFLOP,
+    MOST_VECTOR_PER_32_MFMAS,
+    MOST_VECTOR_PER_ELEMENT,
+    check_lean,
+    experts_and_dense,
+    vector_per_element,
+)
 
 REPORT = Path(__file__).parents[2] / "reports" / "amd-gluon.md"
 QUANTIZED_SHAPE = 256, 7168
@@ -22,20 +29,29 @@ TEXT = """\
 # Gluon kernels for AMD: counted, not timed
 
 Made by `cd ci && python -m counts.gluon_report` with Triton {version}. Every kernel below ran in the emulator and
-gave the right answer. None has run on a card.
+gave the right answer. None has run on a GPU.
 
 ## GEMMs
 
 Other/MFLOP is the non-matrix instructions that a wave issues in the main loop, per million operations. No wave has
 a loop of its own. The target for the largest A8W8 tile is {most[gfx950]} on gfx950 and {most[gfx1250]} on gfx1250.
-Float scales per group cost a multiply-add for every sum and every 128 of K, which alone is 30.5 to 61. Decode tiles
-are bound by memory, and their figure says little.
+Float scales per group cost a multiply-add for every accumulator and group. Vector is the vector instructions for 32
+matrix instructions; its target for block fp8 on gfx950's largest tile is {block}. Decode tiles are bound by memory, and
+their figures say little.
 
-Drains are waits in the main loop that leave no global load in flight. Conflicts are extra passes of the main loop's
-LDS reads over the banks; a dash means that the emulator has no bank model for the target. `buffer_load_dword` carries
-only scales. Each kernel is shown on every tile for one pair of operands, and on its largest for the others.
+Spills are of vector and of scalar registers. Drains are waits in the main loop that leave no global load in flight.
+Conflicts are extra passes of the main loop's LDS reads over the banks; a dash means that the emulator has no bank model
+for the target. A8W8 is shown on every tile, the other kernels on their smallest and largest, and further pairs of
+operands on the largest.
 
 {gemms}
+
+## Experts
+
+The first GEMM of a layer, which gathers its rows and applies the gate, against the dense GEMM on the same tile. Both
+are compiled and counted here; the tests run them. The target for the ratio is {experts_ratio}.
+
+{experts}
 
 ## MX quantizers
 
@@ -46,25 +62,44 @@ target for MXFP4 is {vector}.
 """
 
 
+def operands_of(case):
+    return f"{case.a} x {case.w}".replace("torch.", "")
+
+
+def size_of(tile):
+    return f"{tile.m} x {tile.n} x {tile.k}"
+
+
 def gemm_row(case, tile):
-    k = (2 * tile.stages + 3) * case.step
-    a = in_layout(random_operand(case.a, (tile.m, k)), case.a_layout)
-    w = in_layout(random_operand(case.w, (tile.n, k)), case.w_layout)
+    a, w = case.operands(tile.m, tile.n, (tile.stages + 3) * tile.k + case.k_multiple)
     with emulate(case.target) as run:
-        checked_gemm(case.name, a, w, config=Config(tile))
-    lean = check_lean(case, run.launches[-1])
+        checked_gemm(case.name, a, w, config=Config(tile, non_temporal=tile.m == 16))
+    lean = check_lean(case, tile, run.launches[-1])
     return {
-        "Operands": f"{case.a} x {case.w}",
+        "Operands": operands_of(case),
         "Layouts": f"{case.a_layout}, {case.w_layout}",
-        "Tile": f"{tile.m} x {tile.n}",
+        "Tile": size_of(tile),
         "Other/MFLOP": lean.counts.other_per_mflop,
+        "Vector": round(32 * lean.counts.vector_instructions / lean.counts.matrix_instructions),
         "VGPRs": lean.counts.vgprs,
-        "Spills": lean.counts.spills,
+        "Spills": f"{lean.counts.spills}, {lean.counts.scalar_spills}",
         "LDS KiB": -(-lean.lds_bytes // 1024),
         "Drains": lean.counts.full_drains,
         "Conflicts": lean.bank_conflicts,
         "Matrix instruction": ", ".join(sorted(lean.counts.matrix_opcodes)),
-        "Global loads": ", ".join(sorted(lean.loads)),
+    }
+
+
+def experts_row(case):
+    tile, experts, dense = experts_and_dense(case)
+    return {
+        "Kernel": case.name,
+        "Operands": operands_of(case),
+        "Tile": size_of(tile),
+        "Other/MFLOP": experts.other_per_mflop,
+        "Dense": dense.other_per_mflop,
+        "Ratio": experts.other_per_mflop / dense.other_per_mflop,
+        "Spills": f"{experts.spills}, {experts.scalar_spills}",
     }
 
 
@@ -81,7 +116,7 @@ def quantizer_rows(target):
             "Workgroup": f"{strip.rows} x {32 * strip.blocks}",
             "Vector/element": vector_per_element(target, launch, x.numel()),
             "VGPRs": count(launch.assembly).vgprs,
-            "Spills": count(launch.assembly).spills,
+            "Spills": f"{count(launch.assembly).spills}, {count(launch.assembly).scalar_spills}",
             "LDS KiB": -(-launch.counts.lds_bytes // 1024),
             "Conversion": ", ".join(opcode for opcode in launch.counts.opcodes if opcode.startswith("v_cvt_scale")),
         }
@@ -93,7 +128,8 @@ def table(rows, digits):
 
 def gemm_tables():
     for name, (first, *others) in itertools.groupby(CASES, lambda case: case.name):
-        shown = [(first, tile) for tile in first.tiles] + [(case, case.tiles[-1]) for case in others]
+        tiles = first.tiles() if first.mode == "a8w8" else (first.tiles()[0], first.tiles()[-1])
+        shown = [(first, tile) for tile in tiles] + [(case, case.tiles()[-1]) for case in others]
         yield f"### {name}\n\n{table([gemm_row(*pair) for pair in shown], 1)}"
 
 
@@ -105,6 +141,9 @@ if __name__ == "__main__":
             most=MOST_OTHER_PER_MFLOP,
             vector=MOST_VECTOR_PER_ELEMENT,
             shape=QUANTIZED_SHAPE,
+            block=MOST_VECTOR_PER_32_MFMAS,
+            experts_ratio=MOST_EXPERTS_OVER_DENSE,
+            experts=table([experts_row(case) for case in EXPERTS], 2),
             gemms="\n\n".join(gemm_tables()),
             quantizers=table([row for target in MOST_OTHER_PER_MFLOP for row in quantizer_rows(target)], 2),
         )

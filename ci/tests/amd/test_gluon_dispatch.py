@@ -1,4 +1,4 @@
-"""Which calls reach the Gluon kernels for AMD, what becomes of the others, and the path to a real card."""
+"""Which calls reach the Gluon kernels for AMD, what becomes of the others, and the path to a real GPU."""
 
 import subprocess
 import sys
@@ -11,7 +11,7 @@ import torch
 import triton
 
 import narrowgemm as ng
-from counts.gluon_cases import CASES, Case, record
+from counts.gluon_cases import CASES, Case, first_case, record
 from harness import checked_gemm, guarded_operand, quantize_problem, random_operand
 from narrowgemm._dispatch.select import choose, declined
 from narrowgemm._dispatch.settings import Settings
@@ -46,13 +46,40 @@ def test_a_tuned_kernel_serves_plain_and_prepared_weights(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_decode_splits_k_to_fill_the_card_and_prefill_takes_the_largest_tile(case):
-    problem = case.problem(8, 2112, 7168)
-    decode = case.kernel.configs(problem)[0]
-    assert decode.tile == case.tiles[0]
-    assert problem.target.compute_units / 2 < decode.tile.count(problem) * decode.splits <= problem.target.compute_units
-    assert case.kernel.configs(case.problem(8192, 8192, 8192))[0] == Config(case.tiles[-1])
-    assert {config.splits for config in case.kernel.configs(replace(problem, batch_invariant=True))} == {1}
+def test_decode_fills_the_gpu_and_prefill_takes_a_largest_tile(case):
+    narrow = case.problem(8, 256, 65536)
+    decode = case.kernel.configs(narrow)[0]
+    assert (decode.tile.decodes, decode.non_temporal) == (True, True)
+    assert 1 < decode.splits <= narrow.target.compute_units // (256 // decode.tile.n)
+    assert {config.splits for config in case.kernel.configs(replace(narrow, batch_invariant=True))} == {1}
+    prefill = case.kernel.configs(case.problem(8192, 8192, 8192))[0]
+    assert prefill == Config(prefill.tile)
+    assert not prefill.tile.decodes
+    assert prefill.tile == case.tiles()[-1] or case.mode == "a16w4"  # whose smaller tile may fit a CU twice
+
+
+def test_a_tile_fills_gfx950_without_a_split():
+    case = FP8["gfx950"]
+    config = case.kernel.configs(case.problem(1024, 6144, 4096))[0]
+    assert (config.tile.m, config.tile.n, config.splits) == (128, 192, 1)
+    assert case.kernel.configs(case.problem(8, 8192, 8192))[0].tile.k == 512
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("mode", ["a8w8", "mxfp4"])
+def test_the_first_stepping_of_gfx1250_gets_only_instructions_that_it_has(mode):
+    case = first_case("gfx1250", mode)
+    a, w = case.operands(5, 48, 1280)
+    problem = case.problem(5, 48, 1280, out=torch.float32)
+    problem = replace(problem, target=problem.target._replace(first_stepping=True))
+    tile = next(tile for tile in case.kernel.tiles(problem) if not tile.decodes)
+    tensors = {"a": a.data, "a_scale": a.scale, "w": w.data, "w_scale": w.scale, "out": torch.zeros(5, 48)}
+    with emulate("gfx1250") as run:
+        (launch,) = case.kernel.plan(problem, Config(tile)).launches
+        launch(tensors)
+    check_gemm(tensors["out"], a, w, accumulator="float32")
+    assert {name for name in run.launches[0].counts.opcodes if "wmma" in name} == {"v_wmma_scale_f32_16x16x128_f8f6f4"}
+    assert "gfx1250-strict" in case.kernel.declines(replace(problem, target=Target.named("gfx1250-strict")))
 
 
 @pytest.mark.emulated
@@ -72,11 +99,11 @@ def test_a_layer_is_one_quantizer_and_one_gemm(target):
     "case", [Case("gfx950", "group", "fp8_group128", "fp8_block128", "gfx950_group_scales"), FP8["gfx1250"]], ids=str
 )
 def test_no_m_compiles_anew(case):
-    w = random_operand(case.w, (48, 256))
-    activations = [in_layout(random_operand(case.a, (m, 256)), case.a_layout) for m in (1, 2, 16, 17)]
+    w = random_operand(case.w, (48, 1024))
+    activations = [in_layout(random_operand(case.a, (m, 1024)), case.a_layout) for m in (1, 2, 16, 17)]
     with emulate(case.target) as run:
         for a in activations:
-            checked_gemm(case.name, a, w, config=Config(case.tiles[0], 2), out_dtype=torch.float32)
+            checked_gemm(case.name, a, w, config=Config(case.tiles()[0], 2), out_dtype=torch.float32)
             ng.quantize(torch.randn(a.shape).bfloat16(), "mxfp4")
     assert len({launch.assembly for launch in run.launches}) == 3
 
@@ -95,20 +122,20 @@ def test_what_cannot_be_loaded_in_16_bytes_goes_to_the_general_kernel(target):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_an_old_triton_leaves_the_work_to_the_next_kernel(target, monkeypatch, request):
-    monkeypatch.setattr(triton, "__version__", "3.8.0")
+    monkeypatch.setattr(triton, "__version__", "3.7.1")
     triton_rejects.cache_clear()
     request.addfinalizer(triton_rejects.cache_clear)
     problem = Case(target, "a8w8", "int8_row", "int8_row").problem(8, 64, 256)
     for choice in (chosen(problem), chosen(quantize_problem(target, "mxfp4", 3, 64))):
         assert choice.kernel.backend == "triton"
-        assert any("needs Triton 3.9.0" in reason for reason in declined(choice.problem, Settings()).values())
-    with pytest.raises(ValueError, match=r"needs Triton 3\.9\.0 or newer, and 3\.8\.0 is installed"):
+        assert any("needs Triton 3." in reason for reason in declined(choice.problem, Settings()).values())
+    with pytest.raises(ValueError, match=r"needs Triton 3\.8\.0 or newer, and 3\.7\.1 is installed"):
         chosen(problem, backend="gluon")
 
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx1201", "gfx1251"])
 def test_another_architecture_is_refused(target):
-    with pytest.raises(ValueError, match=f"no installed kernel serves this call on {target}"):
+    with pytest.raises(ValueError, match=f"no kernels for this GPU, {target}"):
         chosen(replace(FP8["gfx950"].problem(8, 64, 256), target=Target(target)))
 
 
@@ -128,11 +155,11 @@ def test_a_rocm_device_names_its_own_target(target, monkeypatch):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize("target", TARGETS)
-def test_the_relaunch_that_a_card_takes_passes_the_same_arguments(target):
-    """On a card, every call but the first gives raw addresses to the compiled handle."""
-    case, config = FP8[target], Config(FP8[target].tiles[0], 2)
-    plan = case.kernel.plan(case.problem(5, 48, 256, out=torch.float32), config)
-    a, w = random_operand(case.a, (5, 256)), random_operand(case.w, (48, 256))
+def test_the_relaunch_that_a_gpu_takes_passes_the_same_arguments(target):
+    """On a GPU, every call but the first gives raw addresses to the compiled handle."""
+    case, config = FP8[target], Config(FP8[target].tiles()[0], 2)
+    plan = case.kernel.plan(case.problem(5, 48, 1024, out=torch.float32), config)
+    a, w = random_operand(case.a, (5, 1024)), random_operand(case.w, (48, 1024))
     tensors = {"a": a.data, "a_scale": a.scale, "w": w.data, "w_scale": w.scale, "out": torch.zeros(5, 48)}
     tensors |= {name: torch.empty(size, dtype=torch.uint8) for name, size in plan.scratch.items()}
     with emulate(target):

@@ -11,12 +11,15 @@ import torch
 import narrowgemm as ng
 from counts import count
 from counts.gluon_cases import record
-from counts.gluon_lean import LDS_BYTES, MOST_VECTOR_PER_ELEMENT, vector_per_element
+from counts.gluon_lean import MOST_VECTOR_PER_ELEMENT, vector_per_element
 from harness import checked_quantize, guarded_operand, on
 from harness.inputs import every_16_bit_value, special_rows, tie_rows
 from narrowgemm._tensor.qtensor import in_layout
+from narrowgemm.backend import pin
+from narrowgemm.testing import check_quantized
 from narrowgemm_emulator import emulate
 from narrowgemm_formats import ROUNDINGS
+from narrowgemm_gluon.amd.limits import LDS_BYTES
 
 TARGETS = ("gfx950", "gfx1250")
 BOTH = on(*TARGETS)
@@ -30,6 +33,13 @@ def name(target):
     return f"gluon.{target}.quantize_mx"
 
 
+def checked_quantize_into(kernel, x, out):
+    with pin(kernel):
+        ng.quantize(x, out.format, out=out)
+    check_quantized(out, x)
+    return out
+
+
 def variants():
     """For CI, a seeded draw of one input type for each target, format and rule."""
     draw = random.Random(0)
@@ -37,6 +47,7 @@ def variants():
         sampled = draw.choice(DTYPES) if format != FORMATS[-1] or rounding == "floor" else None
         for dtype in DTYPES:
             marks = [pytest.mark.emulated, *[pytest.mark.exhaustive] * (dtype != sampled)]
+            marks += [pytest.mark.older_amd] * (target == "gfx950" and dtype == sampled and rounding == "floor")
             yield pytest.param(target, format, rounding, dtype, id=f"{target}-{format}-{rounding}-{dtype}", marks=marks)
 
 
@@ -89,6 +100,16 @@ def test_every_config_writes_every_byte_on_both_sides_of_its_edges(target, index
         }
         ragged = {"buffer_load_b128"} if blocks % 8 else set()
         assert loads == ({"buffer_load_dwordx4"} if target == "gfx950" else {"tensor_load_to_lds"} | ragged)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("target", TARGETS)
+def test_scales_may_lie_column_by_column(target):
+    x = torch.randn(5, 288).bfloat16()
+    out = ng.quantize(torch.zeros_like(x), "mxfp4")
+    out = ng.QTensor.from_parts(out.data, guarded_operand(out.scale, "transposed"), "mxfp4")
+    with emulate(target):
+        assert checked_quantize_into(name(target), x, out).scale.stride() == (1, 5)
 
 
 @BOTH

@@ -55,16 +55,16 @@ PLANTS = {
     ),
     "missing wait": Plant(
         "gluon.gfx950.a8w8",
-        "narrowgemm_gluon/gfx950/pipelines.py",
-        "        async_copy.wait_group(TILE.stages - 2)\n",
+        "narrowgemm_gluon/amd/gfx950/mainloops.py",
+        "        async_copy.wait_group(AHEAD - 1)\n",
         "",
         "Fault",
     ),
     "zeroed last row": Plant(
         "gluon.gfx950.mxfp4",
         "narrowgemm_gluon/amd/epilogue.py",
-        "buffer_store(gl.convert_layout(values, LAYOUT), corner",
-        "buffer_store(gl.where(m == rows - 1, 0, gl.convert_layout(values, LAYOUT)).to(values.dtype), corner",
+        "buffer_store(gl.convert_layout(values, LAYOUT), origin",
+        "buffer_store(gl.where(m == rows - 1, 0, gl.convert_layout(values, LAYOUT)).to(values.dtype), origin",
         "MismatchError",
     ),
 }

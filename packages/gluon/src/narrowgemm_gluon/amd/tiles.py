@@ -1,74 +1,98 @@
-"""GEMM configs, and the guess at the best one for a problem."""
+"""GEMM configs: tiles fitted to a pair of formats, and their ranking by the time model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from narrowgemm.backend import GemmProblem
+from narrowgemm.backend.amd_time import RATES, Tiling, Work, microseconds
 from narrowgemm_formats import ceil_div
 
-STEP_BYTES = 128  # of each row per trip through a main loop: a cache line, and the K of an fp8 matrix instruction
+from .traits import MATRIX_K, Traits, is_ragged
 
-_TALLEST_DECODE_TILE = 64
-_FLOOR_STEPS = 4  # filling the pipeline and storing the tile, in steps
-_STEPS_OF_A_PART = (2, 4)  # the fewest that a split of K may leave
-_REDUCTION_COST = 2**11  # a second launch, in rows loaded by one processor
+_FEWEST_SPLIT_TILES = 2  # K tiles in a part of a split K
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A workgroup's `m` by `n` outputs, its waves along each, and the K steps that its LDS holds."""
+    """A workgroup's `m` by `n` outputs, its K tile, its waves along M and N, and the K tiles that its LDS holds.
+
+    A tile that `decodes` is bound by memory, and runs the deep, simple main loop.
+    """
 
     m: int
     n: int
+    k: int
     waves_m: int
     waves_n: int
     stages: int
+    decodes: bool
 
     @property
     def waves(self) -> int:
         return self.waves_m * self.waves_n
 
-    @property
-    def decodes(self) -> bool:
-        """Whether it is bound by memory, and so runs the deep, simple pipeline."""
-        return self.m <= _TALLEST_DECODE_TILE
-
-    def count(self, problem: GemmProblem) -> int:
-        return problem.batch * ceil_div(problem.m, self.m) * ceil_div(problem.n, self.n)
-
 
 @dataclass(frozen=True)
 class Config:
-    """K is cut into at most `splits` parts, whose sums a second launch adds in order."""
+    """K is cut into at most `splits` parts, whose accumulators a second launch adds in order.
+
+    `non_temporal` keeps the weights from displacing anything in the caches. It suits those that are read only once.
+    """
 
     tile: Tile
     splits: int = 1
+    non_temporal: bool = False
 
 
-def _cost(problem: GemmProblem, steps: int, config: Config) -> float:
-    """A rough time, in rows of one step loaded by the busiest processor. It was not fitted to timings."""
-    tile = config.tile
-    rounds = ceil_div(tile.count(problem) * config.splits, problem.target.compute_units)
-    arithmetic = tile.m * tile.n / 128  # it matches the loads at 256 by 256
-    # A decode tile fetches only the rows that exist, and does not overlap its own loads and arithmetic.
-    step = min(tile.m, problem.m) + tile.n + arithmetic if tile.decodes else max(tile.m + tile.n, arithmetic)
-    main = rounds * (ceil_div(steps, config.splits) + _FLOOR_STEPS) * step
-    if config.splits == 1:
-        return main
-    partial_bytes = 4 * config.splits * problem.batch * problem.m * problem.n
-    return main + _REDUCTION_COST + 2 * partial_bytes / (STEP_BYTES * problem.target.compute_units)
+class TileLimits(NamedTuple):
+    """What a tile may take. The formats decide its K tile and its stages."""
+
+    m: int
+    n: int
+    longest_k: int
+    stages: range
+    lds_bytes: int
+    decodes: bool
 
 
-def ranked_configs(problem: GemmProblem, steps: int, tiles: Sequence[Tile]) -> list[Config]:
-    """Every tile whole, and split as far as fills the card, cheapest first.
+class Fitted(NamedTuple):
+    tile: Tile
+    resident: int  # workgroups that a CU's LDS holds
 
-    Unsplit tiles all add the same matrix instructions in the same order, so they agree to the bit.
-    """
-    configs = [Config(tile) for tile in tiles]
-    if not problem.batch_invariant:
-        for tile in tiles:
-            counts = {
-                min(problem.target.compute_units // tile.count(problem), steps // least) for least in _STEPS_OF_A_PART
-            }
-            configs += [Config(tile, splits) for splits in sorted(counts) if splits > 1]
-    return sorted(configs, key=lambda config: _cost(problem, steps, config))
+
+def fit(limits: TileLimits, waves: tuple[int, int], stage_bytes: Callable[[int], int]) -> Tile | None:
+    """The longest K tile of which enough stages fit, and then as many stages as fit."""
+    k = limits.longest_k
+    while k >= MATRIX_K:
+        stages = min(limits.lds_bytes // stage_bytes(k), limits.stages[-1])
+        if stages in limits.stages:
+            return Tile(limits.m, limits.n, k, *waves, stages, limits.decodes)
+        k //= 2
+    return None
+
+
+def split_length(k: int, config: Config, traits: Traits) -> int:
+    """The elements of K in each part. A part starts at a whole K tile and a whole word of scales."""
+    granule = max(config.tile.k, traits.a.scale_run, traits.w.scale_run)
+    return ceil_div(k, granule * config.splits) * granule
+
+
+def _split_counts(problem: GemmProblem, work: Work, tile: Tile) -> Iterable[int]:
+    if problem.batch_invariant or is_ragged(problem):
+        return (1,)
+    filling = min(work.compute_units // work.tiles(tile.m, tile.n), work.k // (_FEWEST_SPLIT_TILES * tile.k))
+    return (1, filling) if filling > 1 else (1,)
+
+
+def ranked_configs(problem: GemmProblem, tiles: Sequence[Fitted]) -> list[Config]:
+    """Every tile whole, and split as far as fills the GPU, the fastest in the model first."""
+    work, rates = Work.of(problem), RATES[str(problem.target.name)]
+    times = {
+        Config(tile, splits, tile.decodes and work.m <= tile.m): microseconds(
+            rates, work, Tiling(tile.m, tile.n, tile.k, splits, resident)
+        )
+        for tile, resident in tiles
+        for splits in _split_counts(problem, work, tile)
+    }
+    return sorted(times, key=times.__getitem__)

@@ -2,9 +2,9 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.amd.gfx1250 import buffer_load, buffer_store, tdm
+from triton.experimental.gluon.language.amd.gfx1250 import buffer_load, tdm
 
-from ..mx_encoding import encode_blocks, locate, store_scales
+from ..mx_encoding import encode_blocks, locate, store_plain_scales, store_scales
 
 _WIDTH = gl.constexpr(8)  # blocks in a tile: 128 bytes of fp4
 
@@ -15,11 +15,11 @@ def _padded(rows: int, columns: int, element_bits: int) -> gl.PaddedSharedLayout
     return gl.PaddedSharedLayout.with_identity_for([[columns, 128 // element_bits]], [rows, columns], [1, 0])
 
 
-@gluon.jit(do_not_specialize=["rows", "scale_matrix"])
+@gluon.jit(do_not_specialize=["rows", "scale_matrix", "scale_column"])
 def quantize_mx(
     x: gl.tensor, x_strides: gl.tuple, data: gl.tensor, data_strides: gl.tuple, scale: gl.tensor,
-    scale_matrix: gl.tensor, scale_row: gl.tensor, rows: gl.tensor, blocks: gl.tensor,
-    CODING: gl.constexpr, CLIPS: gl.constexpr, TILED: gl.constexpr, ROWS: gl.constexpr, BLOCKS: gl.constexpr,
+    scale_matrix: gl.tensor, scale_row: gl.tensor, scale_column: gl.tensor, rows: gl.tensor, blocks: gl.tensor,
+    FORMAT: gl.constexpr, CLIPS: gl.constexpr, TILED: gl.constexpr, ROWS: gl.constexpr, BLOCKS: gl.constexpr,
 ) -> None:  # fmt: skip
     """A workgroup takes `BLOCKS` of `ROWS` rows, encoding one tile while the next arrives and the last leaves.
 
@@ -27,7 +27,7 @@ def quantize_mx(
     """
     TYPE: gl.constexpr = x.dtype.element_ty
     WORDS: gl.constexpr = TYPE.primitive_bitwidth  # in a block
-    BYTES: gl.constexpr = 32 // CODING.per_byte
+    BYTES: gl.constexpr = 32 // FORMAT.per_byte
     INPUT: gl.constexpr = _padded(ROWS, _WIDTH * WORDS, 32)
     OUTPUT: gl.constexpr = _padded(ROWS, _WIDTH * BYTES, 8)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, WORDS], [16, 2], [1, gl.num_warps()], [0, 1])
@@ -56,7 +56,7 @@ def quantize_mx(
             word = first * WORDS + gl.arange(0, _WIDTH * WORDS, gl.SliceLayout(0, LAYOUT))[None, :]
             tile = buffer_load(words, line * pitch + word, (line < rows) & (word < blocks * WORDS))
         tdm.async_load(source, [0, (first + 2 * _WIDTH) * WORDS], inputs.index(turn), first + 3 * _WIDTH <= blocks)
-        codes, scale_codes = encode_blocks(tile.reshape(ROWS, _WIDTH, WORDS), TYPE, CODING, CLIPS)
+        codes, scale_codes = encode_blocks(tile.reshape(ROWS, _WIDTH, WORDS), TYPE, FORMAT, CLIPS)
         outputs.index(turn).store(codes.reshape(ROWS, _WIDTH * BYTES))
         tdm.async_store(sink, [0, first * BYTES], outputs.index(turn))
 
@@ -65,9 +65,9 @@ def quantize_mx(
         real = (row < rows) & (block < blocks)
         if TILED:
             row += (top % 32).to(gl.int32)
-            corner = scale + top // 32 * 32 * scale_row + left * 32
-            store_scales(corner, block // 4 * 128 + row * 4 + block % 4, scale_codes, real, block // 4 * 4 < blocks)
+            origin = scale + top // 32 * 32 * scale_row + left * 32
+            store_scales(origin, block // 4 * 128 + row * 4 + block % 4, scale_codes, real, block // 4 * 4 < blocks)
         else:
-            buffer_store(scale_codes, scale + top * scale_row + left, row * scale_row + block, real)
+            store_plain_scales(scale + top * scale_row, (scale_row, scale_column), left, row, block, scale_codes, real)
         tdm.async_wait(2)  # a wave's transfers finish in order, so only this turn's two are left
     tdm.async_wait(0)

@@ -1,4 +1,4 @@
-"""Preshuffled group scales: the words that one K step needs of every row lie side by side."""
+"""Preshuffled group scales: the words that one K tile needs of every row lie side by side."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 
 from narrowgemm_formats import SCALE_TYPES, TILINGS, Format, Layout, TiledLayout, Tiling
 
-GROUP = 128
+_GROUPS = (32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class GroupLayout(Layout):
         return TiledLayout(self.name, self.data, Tiling((rows,), (per_word,), (0, 1)))
 
     def rejects(self, format: Format, shape: Sequence[int]) -> str | None:
-        if len(shape) < 2 or format.block[1] != GROUP:
-            return f"it holds matrices with a scale for every {GROUP} elements of K"
+        if len(shape) < 2 or format.block[1] not in _GROUPS:
+            return "it holds matrices with a scale for every 128, 64 or 32 elements of K"
         return None
 
     def stored_shapes(self, format: Format, shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...] | None]:

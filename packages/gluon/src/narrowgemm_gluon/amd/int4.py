@@ -1,4 +1,4 @@
-"""Device code that widens int4 to e4m3, in which every value from -8 to 7 is exact, a word at a time."""
+"""Device code that upcasts int4 to e4m3, in which every value from -8 to 7 is exact, a word at a time."""
 
 import numpy as np
 from triton.experimental import gluon
@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 
 from narrowgemm_formats import ELEMENTS
 
-from ..operands import intrinsic
+from .compiler import pick_bytes
 
 
 def _table(first: int, inverted: tuple[int, ...]) -> gl.constexpr:
@@ -23,16 +23,10 @@ _FROM_MINUS_EIGHT = _table(-8, inverted=(2, 3, 5, 6, 7))
 
 
 @gluon.jit
-def _pick_bytes(high: gl.tensor, low: gl.tensor, selectors: gl.tensor) -> gl.tensor:
-    """Each byte of `selectors` picks one of the eight bytes of `high:low`."""
-    return intrinsic("llvm.amdgcn.perm", (high, low, selectors))
-
-
-@gluon.jit
 def _look_up(nibbles: gl.tensor) -> gl.tensor:
     """The e4m3 code for the low nibble of each byte."""
     nibbles &= 0x0F0F0F0F
-    return _pick_bytes(_FROM_ZERO[0], _FROM_ZERO[1], nibbles) ^ _pick_bytes(
+    return pick_bytes(_FROM_ZERO[0], _FROM_ZERO[1], nibbles) ^ pick_bytes(
         _FROM_MINUS_EIGHT[0], _FROM_MINUS_EIGHT[1], nibbles ^ 0x08080808
     )
 
@@ -41,6 +35,6 @@ def _look_up(nibbles: gl.tensor) -> gl.tensor:
 def int4_to_e4m3(words: gl.tensor) -> gl.tensor:
     """int32 [rows, K / 8] to uint8 [rows, K]."""
     odd = words >> 4
-    codes = gl.join(_look_up(_pick_bytes(odd, words, 0x05010400)), _look_up(_pick_bytes(odd, words, 0x07030602)))
+    codes = gl.join(_look_up(pick_bytes(odd, words, 0x05010400)), _look_up(pick_bytes(odd, words, 0x07030602)))
     codes = gl.join(gl.join(codes, codes >> 16), gl.join(codes >> 8, codes >> 24))
     return codes.to(gl.uint8).reshape(words.shape[0], 8 * words.shape[1])
