@@ -1,6 +1,7 @@
 """What a launch hands NVIDIA's driver, against a stand-in; and on a GPU, what the kernel then receives."""
 
 import threading
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -105,6 +106,13 @@ def test_boxes_and_clusters_reach_the_driver(driver):
     assert clustered.values("QiiqqQ") == [1 << 40, 999, 64, 72, 1, 1 << 41]
     assert clustered.table[0] % 64 == 0
     assert driver.modules == 1
+
+
+def test_a_descriptor_may_start_before_its_tensor(driver):
+    tiles, out = describing(box_rows=24).arguments
+    earlier = replace(tiles, pointer=Pointer("x", torch.bfloat16, -288))
+    run(Launch(read_shape, (1,), (earlier, out)), tensors=TENSORS | {"x": torch.zeros(4, 72).bfloat16()[:, :64]})
+    assert driver.maps[0].address == (1 << 40) - 288
 
 
 def test_a_box_is_refused_where_a_block_takes_several_transfers(driver):

@@ -11,15 +11,19 @@ from narrowgemm.backend import Tensors
 
 @dataclass(frozen=True)
 class Pointer:
-    """The address of one of the plan's tensors, as elements of `dtype`. `offset` counts bytes into a dense one."""
+    """The address of one of the plan's tensors, as elements of `dtype`. `offset` counts bytes into a dense one.
+
+    In a descriptor with `box_rows`, `offset` may be a negative multiple of 16, for a tensor of any strides.
+    """
 
     name: str
     dtype: torch.dtype
     offset: int = 0
 
     def bind(self, tensors: Tensors) -> torch.Tensor:
+        """A negative offset is left out: such a launch binds only to compile, and then takes addresses."""
         tensor = tensors[self.name].detach()
-        if self.offset:
+        if self.offset > 0:
             tensor = tensor.view(-1).view(torch.uint8)[self.offset :]
         return tensor if tensor.dtype == self.dtype else tensor.view(self.dtype)
 
