@@ -241,15 +241,24 @@ def test_t5_keeps_its_float32_layers_in_float16(tmp_path):
         assert torch.equal(opened(IDS, decoder_input_ids=IDS).logits, expected.logits)
 
 
-def test_a_model_that_was_quantized_in_part_or_by_calibration_saves_and_opens(tmp_path):
-    model = AutoModelForCausalLM.from_pretrained(float_folder(tmp_path))
-    ng.quantize_model(model.model.layers[0], {"*": PAIR})
+@pytest.mark.parametrize("part", ["model", "model.layers.1"])
+def test_a_model_that_was_quantized_through_a_submodule_saves_and_opens(tmp_path, part):
+    model = AutoModelForCausalLM.from_pretrained(float_folder(tmp_path, "mixtral"))
+    ng.quantize_model(model.get_submodule(part), {"*": PAIR})
     model.save_pretrained(tmp_path / "part")
     assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path / "part")(IDS).logits, model(IDS).logits)
+    (group,) = config_of(tmp_path / "part")["quantization_config"]["groups"]
+    assert "model.layers.1.block_sparse_moe.experts" in group["layers"]
+    AutoModelForCausalLM.from_config(model.config).save_pretrained(tmp_path / "sibling")
+    assert "quantization_config" not in config_of(tmp_path / "sibling")
+
+
+def test_a_smoothed_model_saves_and_opens(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(float_folder(tmp_path))
     plan = {"*.1.mlp.*": ng.nn.Scheme("mxfp4", "mxfp4", smoothing=0.5, hadamard=32)}
     ng.quantize_model(model, plan, calibrate=lambda model: model(IDS)).save_pretrained(tmp_path / "smoothed")
     assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path / "smoothed")(IDS).logits, model(IDS).logits)
-    assert config_of(tmp_path / "smoothed")["quantization_config"]["groups"][1].items() >= {
+    assert config_of(tmp_path / "smoothed")["quantization_config"]["groups"][0].items() >= {
         ("hadamard", 32),
         ("multiplier", True),
     }
@@ -380,7 +389,11 @@ def test_diffusers_opens_a_peers_checkpoint_and_quantizes_in_a_pipeline(tmp_path
     config = diffusers.PipelineQuantizationConfig(quant_mapping={"transformer": DiffusersConfig({"blocks.*": PAIR})})
     absent = dict.fromkeys(["tokenizer", "text_encoder", "vae"])
     pipeline = diffusers.WanPipeline.from_pretrained(tmp_path, quantization_config=config, **absent)
-    assert isinstance(pipeline.transformer.blocks[0].attn1.to_q, ng.nn.Linear)
+    ng.quantize_model(pipeline.transformer.condition_embedder.text_embedder, {"*": PAIR})
+    pipeline.save_pretrained(tmp_path / "saved")
+    again = diffusers.WanPipeline.from_pretrained(tmp_path / "saved", **absent).transformer
+    assert isinstance(again.blocks[0].attn1.to_q, ng.nn.Linear)
+    assert isinstance(again.condition_embedder.text_embedder.linear_1, ng.nn.Linear)
 
     folder, name = tmp_path / "transformer", "blocks.0.attn1.to_q.weight"
     tensors = {key: x.clone() for key, x in load_file(folder / "diffusion_pytorch_model.safetensors").items()}

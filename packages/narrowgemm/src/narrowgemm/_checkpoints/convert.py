@@ -78,7 +78,7 @@ def _write_shards(converter: Converter, entries: Iterable[Entries], folder: Path
         held |= more
         size, total = size + added, total + added
     write()
-    places = {}
+    places: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"{converter.stem}{f'-{number:05}-of-{len(shards):05}' * (len(shards) > 1)}.safetensors"
         (folder / f"{number}.shard").rename(folder / file)

@@ -95,7 +95,8 @@ class ByName(Converter):
         self.count = len(self.rest) + len(self.schemes)
 
     def entries(self, device: str) -> Iterator[Entries]:
-        yield from ({name: self.tensors[name]} for name in self.rest)
+        for name in self.rest:
+            yield {name: self.tensors[name]}
         for name, scheme in self.schemes.items():
             try:
                 q = quantize_weight(finite_weight(self.tensors[self.weights[name]].to(device)), scheme)
@@ -201,6 +202,6 @@ def for_model(shards: Shards, checkpoint: Checkpoint, plan: Plan, trust_remote_c
         )
         raise ValueError(
             f"{library} could not build the model of config.json, which says what its layers are "
-            f"({' '.join(str(error).split())}); {advice}--by-name converts without the model"
+            f"({type(error).__name__}: {' '.join(str(error).split())}); {advice}--by-name converts without the model"
         ) from None
     return ByModel(integration, model, shards, checkpoint, plan)

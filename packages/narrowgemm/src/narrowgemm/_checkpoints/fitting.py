@@ -9,7 +9,7 @@ import torch
 from ..nn._module import QuantizedModule
 from .checkpoint import Checkpoint
 from .peers import CACHE_SCALES
-from .weights import Derived, Source
+from .weights import Derived, Source, value_of
 
 State = Mapping[str, torch.Tensor]
 
@@ -67,6 +67,13 @@ def take_cache_scales(checkpoint: Checkpoint, state: State) -> str | None:
     for name in unused:
         del checkpoint.tensors[name]
     return f"the KV cache stays unquantized, so scales such as {unused[0]!r} are unused" if unused else None
+
+
+def drop_zero_biases(checkpoint: Checkpoint, state: State) -> None:
+    """AutoGPTQ stores zeros for a layer that has no bias."""
+    for name in [name for name in checkpoint.tensors if checkpoint.from_peer and name.endswith(".bias")]:
+        if name not in state and not value_of(checkpoint.tensors[name]).any():
+            del checkpoint.tensors[name]
 
 
 def unscaled_fault(name: str, source: Source, held: torch.Tensor) -> str | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from ..integrations._libraries import integration_of, mark
+from ..integrations._libraries import integration_of
 from ..nn._model import Model
 from ..nn._module import QuantizedModule
 from ..nn._parameter import QuantizedWeight
@@ -19,6 +19,7 @@ from . import documents
 from .checkpoint import Checkpoint, Form, naming, open_checkpoint
 from .fitting import (
     State,
+    drop_zero_biases,
     fill_ties,
     float_state,
     is_optional,
@@ -125,6 +126,7 @@ def load_model(model: Model, path: StrPath) -> Model:
         for name in documents.names(documents.field(shards.document(), "quantization_config", dict, {}), "unused"):
             if name not in state:
                 checkpoint.tensors.pop(name, None)
+        drop_zero_biases(checkpoint, state)
         expand_routers(checkpoint, modules)
         fill_ties(checkpoint, tied_names(model, state))
         quantized, unused_scales = set(stored_layers(checkpoint, modules)), take_cache_scales(checkpoint, state)
@@ -154,5 +156,4 @@ def load_model(model: Model, path: StrPath) -> Model:
         install(model, name, layer)
     if integration:
         integration.finish_loading(model, settings, untied)
-    mark(model)
     return model

@@ -39,12 +39,9 @@ def stored_layers(checkpoint: Checkpoint, modules: Modules) -> list[str]:
 
 
 def _biases(name: str, old: torch.nn.Module, checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-    """AutoGPTQ stores zeros for a layer that has no bias."""
     keys = ["bias" if weight == "weight" else f"{weight}_bias" for weight in weight_names(old)]
-    given = {
-        key: value_of(checkpoint.tensors.pop(f"{name}.{key}")) for key in keys if f"{name}.{key}" in checkpoint.tensors
-    }
-    return {key: bias for key, bias in given.items() if getattr(old, key, None) is not None or bias.any()}
+    stored = [key for key in keys if f"{name}.{key}" in checkpoint.tensors]
+    return {key: value_of(checkpoint.tensors.pop(f"{name}.{key}")) for key in stored}
 
 
 def _scheme(weight: Weight, old: torch.nn.Module, format: Format) -> Scheme:
@@ -72,7 +69,7 @@ def stored_layer(name: str, modules: Modules, checkpoint: Checkpoint, device: De
         raise ValueError(f"its {missing[0]} is missing or unquantized, but a layer is quantized as a whole")
     if fault := replacement_fault(name, modules):
         raise ValueError(fault)
-    if checkpoint.by_name and keys == ("weight",) and oriented(old, old.weight) is not old.weight:
+    if checkpoint.by_name and keys == ("weight",) and oriented(old, held := getattr(old, keys[0])) is not held:
         raise ValueError(f"it was converted without its model, as if this {type(old).__name__} were a Linear")
     weights = [stored[key].read() for key in keys]
     format = common_format(weights)

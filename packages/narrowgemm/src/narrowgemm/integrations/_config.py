@@ -2,9 +2,10 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from enum import StrEnum
+from functools import wraps
 from typing import Any
 
 from .._checkpoints.checkpoint import METHOD
@@ -45,6 +46,21 @@ def groups_of(descriptions: Mapping[str, str]) -> Groups:
     for name, described in descriptions.items():
         names[described].append(name.removesuffix(".base_layer"))
     return [json.loads(described) | {"layers": layers} for described, layers in names.items()]
+
+
+def describe_on_saving(base: Any, describe: Callable[[Any], None]) -> None:
+    """Makes `base.save_pretrained` call `describe(model)` first.
+
+    No earlier moment would do: layers may have been quantized through a submodule, which does not know its parent.
+    """
+    save = base.save_pretrained
+
+    @wraps(save)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        describe(self)
+        return save(self, *args, **kwargs)
+
+    base.save_pretrained = save_pretrained
 
 
 class Config:

@@ -12,6 +12,7 @@ from narrowgemm_formats import Format
 
 from .._checkpoints.checkpoint import Checkpoint
 from .._checkpoints.fitting import (
+    drop_zero_biases,
     fill_ties,
     float_state,
     is_optional,
@@ -49,7 +50,7 @@ def list_names_only(model: torch.nn.Module) -> list[RemovableHandle]:
     """
     layers = [layer for layer in model.modules() if isinstance(layer, QuantizedModule)]
     on_gpu = [layer for layer in layers if next(layer.parameters()).device.type not in ("cpu", "meta")]
-    return [layer.register_state_dict_post_hook(_without_values) for layer in on_gpu]
+    return [layer.register_state_dict_post_hook(_without_values) for layer in on_gpu]  # type: ignore[no-untyped-call]
 
 
 class Loading:
@@ -69,6 +70,7 @@ class Loading:
         expand_routers(checkpoint, self.modules)
         self.layers = dict.fromkeys(self.schemes or stored_layers(checkpoint, self.modules))
         state = float_state(model)
+        drop_zero_biases(checkpoint, state)
         ties = tied_names(model, state)
         fill_ties(checkpoint, ties, self.layers)
         if unused_scales := take_cache_scales(checkpoint, state):

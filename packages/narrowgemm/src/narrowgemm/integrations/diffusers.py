@@ -1,6 +1,6 @@
-"""Quantized models in diffusers' `from_pretrained` and `save_pretrained`. Importing this registers a quantizer.
+"""Quantized models in diffusers' `from_pretrained` and `save_pretrained`. See docs/pretrained.md.
 
-See docs/pretrained.md.
+Importing this registers a quantizer, and wraps `save_pretrained` so that the config describes the quantized layers.
 """
 
 import sys
@@ -22,13 +22,14 @@ from .._checkpoints.peers import METHODS, quantization_config
 from .._checkpoints.shards import Shards
 from .._checkpoints.weights import value_of
 from ..nn._model import summary
-from ..nn._module import QuantizedModule
 from ..nn._replace import install
-from ._config import Config, description, groups_of
-from ._libraries import quantized_layers
+from ._config import Config, describe_on_saving, description, groups_of
+from ._libraries import quantized_layers, require
 from ._loading import Loading, list_names_only
 
 __all__ = ["NarrowgemmConfig"]
+
+require("diffusers")
 
 WEIGHTS_STEM = "diffusion_pytorch_model"
 
@@ -42,9 +43,11 @@ class NarrowgemmConfig(Config, QuantizationConfigMixin):  # type: ignore[misc]
         return super().from_dict(config_dict if is_ours(config_dict) else {}, *args, **kwargs)
 
 
-def mark(model: Any, layers: Mapping[str, QuantizedModule]) -> None:
-    groups = groups_of({name: description(layer) for name, layer in layers.items()})
-    model.register_to_config(quantization_config=NarrowgemmConfig(groups=groups))
+def _describe(model: Any) -> None:
+    """Makes the model's config say which layers are quantized now."""
+    if layers := quantized_layers(model):
+        groups = groups_of({name: description(layer) for name, layer in layers.items()})
+        model.register_to_config(quantization_config=NarrowgemmConfig(groups=groups))
 
 
 def in_model_names(model: Any, checkpoint: Checkpoint) -> Checkpoint:
@@ -72,10 +75,12 @@ def finish_loading(model: Any, settings: None, untied: Sequence[str]) -> None:
 
 def empty_model(shards: Shards, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     """The model of a folder's config, on the meta device, in float32 as `from_pretrained` would make it."""
+    from accelerate import init_empty_weights
+
     config = shards.document()
     if not hasattr(diffusers, name := str(config["_class_name"])):
         raise ValueError(f"diffusers {diffusers.__version__} has no class {name!r}")
-    with torch.device("meta"):
+    with init_empty_weights():
         return getattr(diffusers, name).from_config(config)
 
 
@@ -88,6 +93,7 @@ class NarrowgemmQuantizer(DiffusersQuantizer):  # type: ignore[misc]
 
     def __init__(self, quantization_config: NarrowgemmConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
+        self.plan = quantization_config.plan
         self.files: list[Path] = []
         self.device_map: Any = None
         self.pending: tuple[Any, Loading] | None = None
@@ -114,11 +120,11 @@ class NarrowgemmQuantizer(DiffusersQuantizer):  # type: ignore[misc]
             if parameter.is_floating_point() and any(kept in name.split(".") for kept in keep_in_fp32_modules):
                 parameter.data = parameter.data.float()
         with naming(self.files[0].parent):
-            shards, plan = self._shards(), self.quantization_config.plan
+            shards = self._shards()
             checkpoint = in_model_names(model, open_checkpoint(shards))
-            if plan is None and not checkpoint.weights and not is_ours(quantization_config(shards)):
+            if self.plan is None and not checkpoint.weights and not is_ours(quantization_config(shards)):
                 raise ValueError("the checkpoint is not quantized; give NarrowgemmConfig a plan")
-            loading = Loading(model, checkpoint, plan)
+            loading = Loading(model, checkpoint, self.plan)
         self.pending = (model, loading)
         self.loaded_keys += [*loading.rest, *(name for name in model.state_dict() if module_of(name) in loading.layers)]
         self.loaded_keys += [name for name in checkpoint.weights if module_of(name) not in loading.layers]
@@ -147,14 +153,14 @@ class NarrowgemmQuantizer(DiffusersQuantizer):  # type: ignore[misc]
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         while self.hooks:
             self.hooks.pop().remove()
-        if layers := quantized_layers(model):
-            mark(model, layers)
-            if self.quantization_config.plan and diffusers.utils.logging.is_progress_bar_enabled():
+        if quantized_layers(model):
+            _describe(model)
+            if self.plan and diffusers.utils.logging.is_progress_bar_enabled():
                 print(summary(model), file=sys.stderr)
-            self.quantization_config = model.config.quantization_config
         return model
 
 
 for _method in (METHOD, *METHODS):  # diffusers has no call for this. It keeps the methods that it knows itself.
     auto.AUTO_QUANTIZATION_CONFIG_MAPPING.setdefault(_method, NarrowgemmConfig)
 auto.AUTO_QUANTIZER_MAPPING[METHOD] = NarrowgemmQuantizer
+describe_on_saving(diffusers.ModelMixin, _describe)

@@ -1,8 +1,9 @@
 """Quantized models in transformers' `from_pretrained`, `pipeline` and `save_pretrained`. See docs/pretrained.md.
 
-Importing this registers a quantizer. It also wraps two of transformers' functions, for which there are no hooks: the
-one that picks a quantizer, so that ours can open other projects' checkpoints, and the one that loads tensors, so that
-the quantized layers are in place before a device map is applied. Other models pass through both unchanged.
+Importing this registers a quantizer. It also wraps three of transformers' functions, for which there are no hooks: the
+one that picks a quantizer, so that ours can open other projects' checkpoints; the one that loads tensors, so that the
+quantized layers are in place before a device map is applied; and `save_pretrained`, so that the config describes the
+layers however they were quantized. Other models pass through all three unchanged.
 """
 
 import sys
@@ -31,15 +32,16 @@ from .._checkpoints.shards import Shards
 from .._checkpoints.state_dicts import has_schemes
 from .._checkpoints.weights import Derived
 from ..nn._model import summary
-from ..nn._module import QuantizedModule
 from ..nn._replace import install
 from ..nn._stored import SCHEME_KEY
-from ._config import Config, description, groups_of
+from ._config import Config, describe_on_saving, description, groups_of
 from ._conversions import in_model_names, keep_only_renamings, stored_names
-from ._libraries import quantized_layers
+from ._libraries import quantized_layers, require
 from ._loading import Loading, list_names_only
 
 __all__ = ["NarrowgemmConfig"]
+
+require("transformers")
 
 WEIGHTS_STEM = "model"
 
@@ -49,7 +51,13 @@ class NarrowgemmConfig(Config, QuantizationConfigMixin):  # type: ignore[misc]
     """`NarrowgemmConfig(plan)` quantizes a float checkpoint as it loads. `NarrowgemmConfig()` opens a quantized one."""
 
 
-def mark(model: Any, layers: Mapping[str, QuantizedModule]) -> None:
+def _describe(model: Any) -> None:
+    """Makes the model's config say which layers are quantized now."""
+    layers, held = quantized_layers(model), getattr(model.config, "quantization_config", None)
+    if not layers:
+        if isinstance(held, NarrowgemmConfig) or (isinstance(held, dict) and is_ours(held)):
+            del model.config.quantization_config
+        return
     keep_only_renamings(model)
     stored = stored_names(model, [f"{name}.{SCHEME_KEY}" for name in layers])
     for config in (model.config, getattr(model.config, "text_config", None) or model.config):
@@ -79,7 +87,7 @@ def empty_model(shards: Shards, dtype: torch.dtype, trust_remote_code: bool) -> 
     config = transformers.AutoConfig.from_pretrained(str(shards.folder), trust_remote_code=trust_remote_code)
     name, options = (config.architectures or [""])[0], {"dtype": config.dtype or dtype}
     remote = [auto for auto, place in getattr(config, "auto_map", {}).items() if str(place).endswith(f".{name}")]
-    with torch.device("meta"):
+    with torch.device("meta"), transformers.initialization.meta_device_safe_creation_ops():
         if remote and trust_remote_code:
             return getattr(transformers, remote[0]).from_config(config, trust_remote_code=True, **options)
         if not hasattr(transformers, name):
@@ -123,6 +131,7 @@ class NarrowgemmQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def __init__(self, quantization_config: NarrowgemmConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
+        self.plan = quantization_config.plan
         self.pre_quantized = quantization_config.plan is None
         self.stored_config: Mapping[str, Any] | None = None  # the checkpoint's own, which may be another project's
         self.shards: Shards | None = None
@@ -153,7 +162,7 @@ class NarrowgemmQuantizer(HfQuantizer):  # type: ignore[misc]
         checkpoint = open_checkpoint(shards, self.stored_config)
         if self.pre_quantized and not checkpoint.weights and not is_ours(self.stored_config):
             raise ValueError("the checkpoint is not quantized; give NarrowgemmConfig a plan")
-        return Loading(model, in_model_names(model, checkpoint, rules), self.quantization_config.plan)
+        return Loading(model, in_model_names(model, checkpoint, rules), self.plan)
 
     def load(self, model: Any, state_dict: Mapping[str, Any], load_config: Any, **kwargs: Any) -> Any:
         """transformers loads the float tensors, already converted, and then the quantized layers go in."""
@@ -182,11 +191,10 @@ class NarrowgemmQuantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         while self.hooks:
             self.hooks.pop().remove()
-        if layers := quantized_layers(model):
-            mark(model, layers)
+        if quantized_layers(model):
+            _describe(model)
             if not self.pre_quantized and transformers.utils.logging.is_progress_bar_enabled():
                 print(summary(model), file=sys.stderr)
-            self.quantization_config = model.config.quantization_config
         else:
             self.remove_quantization_config(model)
         return model
@@ -250,9 +258,10 @@ def _load_ours_or_theirs(model: Any, state_dict: Mapping[str, Any], load_config:
     with naming(model.name_or_path):
         result = quantizer.load(model, state_dict, load_config, **kwargs)
     if not announced:
-        mark(model, quantized_layers(model))
+        _describe(model)
     return result
 
 
 modeling_utils.get_hf_quantizer = _pick_ours_or_theirs
 modeling_utils.convert_and_load_state_dict_in_model = _load_ours_or_theirs
+describe_on_saving(modeling_utils.PreTrainedModel, _describe)

@@ -10,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 from .._tensor.dtypes import FLOATS
-from ..integrations._libraries import mark
+from ..integrations._libraries import integrations_in_use
 from ._calibrate import smoothing_factors, static_scales
 from ._module import QuantizedModule
 from ._parameter import QuantizedWeight
@@ -133,7 +133,7 @@ def quantize_model(
         new = replacement(old, scheme, tensors)
         for name in reversed(names):
             install(model, name, new)
-    mark(model)
+    integrations_in_use()
     if progress is not False:
         print(summary(model), file=sys.stderr)
     return model

@@ -47,7 +47,7 @@ def quantization_config(shards: Shards) -> Mapping[str, Any] | None:
 
 def quantized_layers(tensors: Tensors) -> list[str]:
     """The layers whose tensors look like a peer's quantized ones."""
-    found = {}
+    found: dict[str, None] = {}
     for name, tensor in tensors.items():
         layer, _, part = name.rpartition(".")
         if layer and (part in _SIGNS_OF_QUANTIZING or (part == "weight" and tensor.dtype not in FLOAT_TYPES)):
