@@ -1,0 +1,229 @@
+"""Checkpoints that `narrowgemm convert` or `save_pretrained` wrote.
+
+Their tensors are rewritten on the way to vLLM's loader, with a scale for every row. vLLM then fuses and shards a
+linear layer's as it would a float weight. The experts are stored in stacks, and are sharded here.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import narrowgemm as ng
+from narrowgemm import Format, QTensor
+from narrowgemm._tensor.dtypes import STORAGE, as_bytes
+from narrowgemm.nn import Scheme
+from narrowgemm.nn._scheme import as_scheme
+from narrowgemm.nn._stored import SCHEME_KEY, take_weight
+from narrowgemm.nn._weight import decoded
+
+from . import vllm_internals
+from .rows import by_row, by_row_format, in_blocks
+from .sources import Loaded
+
+Named = tuple[str, torch.Tensor]
+
+# The names of a weight's parts as vLLM's parameters. None is a stored name, so rewriting twice changes nothing.
+_PARAMETERS = {"data": "weight", "scale": "row_scale", "zero_point": "row_zero", "global_scale": "row_global"}
+_FOR_EACH_PART = {"input_scale": "part_input", "weight_multiplier": "part_multiplier"}
+_STACKS = {"gate_up_proj": "w13_", "down_proj": "w2_"}
+
+
+def _part_names(format: Format) -> list[str]:
+    return ["data", "scale", *["zero_point"] * format.zero_point, *["global_scale"] * format.global_scale]
+
+
+def _add(layer: Any, name: str, shape: Sequence[int], dtype: torch.dtype, **attributes: Any) -> None:
+    parameter = torch.nn.Parameter(torch.zeros(*shape, dtype=dtype), requires_grad=False)
+    vars(parameter).update(attributes)
+    layer.register_parameter(name, parameter)
+
+
+def _copy(param: torch.Tensor, values: torch.Tensor) -> None:
+    """A weight loader. vLLM replays it on a reload, and replaces the argument that is named `param`."""
+    if param.shape != values.shape:
+        raise ValueError(f"a stored tensor has shape {list(values.shape)}; the model takes {list(param.shape)}")
+    param.data.copy_(values)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A layer's source, as those in `sources`. With `dummies`, vLLM fills its parameters with random values."""
+
+    scheme: Scheme
+    hadamard: int | None
+    smoothed: bool
+    dummies: bool = False
+
+    def _add_weight(self, layer: Any, stem: str, shape: Sequence[int], loader: Any) -> None:
+        format = by_row_format(Format.of(self.scheme.weights))
+        groups, split = format.scale_shape(shape), {"input_dim": 1} if format.block[1] else {}
+        described = {
+            "data": (format.data_shape(shape), STORAGE[format.element], {"input_dim": 1}),
+            "scale": (groups, STORAGE[format.scale], split),
+            "zero_point": (groups, torch.int8, split),
+            "global_scale": ((*shape[:-1], 1), torch.float32, {}),
+        }
+        for part in _part_names(format):
+            size, dtype, axes = described[part]
+            _add(layer, stem + _PARAMETERS[part], size, dtype, weight_loader=loader, output_dim=0, **axes)
+
+    def create_linear(self, layer: Any, widths: Sequence[int], k: int, loader: Any) -> None:
+        def load_part(param: torch.Tensor, values: torch.Tensor, shard_id: Any = None) -> None:
+            size = param.shape[1]
+            own = values.narrow(0, layer.tp_rank * size, size) if len(values) > size else values
+            for index in vllm_internals.fused_parts(shard_id, len(widths)):
+                _copy(param.data[index], own)
+
+        self._add_weight(layer, "", (sum(widths), k), loader)
+        sizes = {
+            "input_scale": self.scheme.input_scale and 1,
+            "weight_multiplier": self.smoothed and k,
+        }
+        for name, size in sizes.items():
+            if size:
+                _add(layer, _FOR_EACH_PART[name], (len(widths), size), torch.float32, weight_loader=load_part)
+
+    def create_experts(self, layer: Any, count: int, hidden: int, inner: int, dtype: torch.dtype) -> None:
+        for stem, shape in (("w13_", (count, 2 * inner, hidden)), ("w2_", (count, hidden, inner))):
+            self._add_weight(layer, stem, shape, _copy)
+            if self.scheme.input_scale is not None:
+                _add(layer, stem + _FOR_EACH_PART["input_scale"], (1,), torch.float32, weight_loader=_copy)
+            if layer.moe_config.has_bias:
+                _add(layer, f"{stem}bias", shape[:2], dtype, weight_loader=_copy)
+
+    def read(self, layer: Any, stem: str, widths: Sequence[int], format: Format) -> Loaded:
+        parts = {part: getattr(layer, stem + _PARAMETERS[part]).data for part in _part_names(format)}
+        weight = in_blocks(QTensor.from_parts(format=by_row_format(format), **parts), format)
+        scales, multipliers = (getattr(layer, stem + name, None) for name in _FOR_EACH_PART.values())
+        if multipliers is not None and (multipliers != multipliers[0]).any() and not self.dummies:
+            raise ValueError("vLLM runs its parts as one GEMM, but they were smoothed by different factors")
+        return Loaded(
+            weight,
+            None if scales is None else scales.data.max().reshape(1),
+            None if multipliers is None else 1 / multipliers.data[0],
+        )
+
+
+def _load_into(layer: Any, name: str, values: torch.Tensor) -> None:
+    parameter = getattr(layer, name, None)
+    if parameter is None:
+        raise ValueError(f"the checkpoint has a tensor for {layer.layer_name}'s {name}, and the model takes none")
+    parameter.weight_loader(parameter, values)
+
+
+def _load_stack(layer: Any, stem: str, q: QTensor) -> None:
+    share = vllm_internals.expert_share(layer)
+    local = by_row(q).map(lambda part: as_bytes(part)[share.experts].view(part.dtype))
+    along, gate = ("N", vllm_internals.gate_of(layer)) if stem == "w13_" else ("K", None)
+    for part, values in ng.shard(local, along, share.rank, share.ranks, gate).parts.items():
+        _load_into(layer, stem + _PARAMETERS[part], values)
+
+
+def _load_expert_bias(layer: Any, stem: str, bias: torch.Tensor) -> None:
+    share, gate = vllm_internals.expert_share(layer), vllm_internals.gate_of(layer)
+    bias = bias[share.experts]
+    if stem == "w2_":
+        own = bias if share.rank == 0 else torch.zeros_like(bias)
+    else:
+        assert gate is not None
+        own = bias.unflatten(1, (1 if gate.interleaved else 2, share.ranks, -1))[:, :, share.rank].flatten(1)
+    _load_into(layer, f"{stem}bias", own)
+
+
+def _block(name: str) -> str:
+    """The decoder block that a layer is in."""
+    numbered = re.match(r".*?\.\d+\.", name)
+    return numbered[0] if numbered else ""
+
+
+class StoredCheckpoint:
+    """`layers` has the quantized ones by their stored names, and `claims` the layer of vLLM's that took each."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        try:
+            self.layers = {
+                name: Stored(as_scheme(group["scheme"]), group.get("hadamard"), bool(group.get("multiplier")))
+                for group in config["groups"]
+                for name in group["layers"]
+            }
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"the quantization_config is damaged, or is from a newer narrowgemm: {error!r}. "
+                "To quantize a float model, give its plan in --additional-config"
+            ) from None
+        self.stored_names = {name: name for name in self.layers}  # by vLLM's names
+        self.claims: dict[str, Any] = {}
+        self._seen: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """vLLM copies its config to other processes, which build their own layers."""
+        return vars(self) | {"claims": {}}
+
+    def rename(self, map_name: Callable[[str], str | None]) -> None:
+        renamed = {map_name(f"{name}.weight"): stored for name, stored in self.stored_names.items()}
+        self.stored_names = {name.rpartition(".")[0]: stored for name, stored in renamed.items() if name}
+
+    def check_complete(self) -> None:
+        """vLLM does not look for missing tensors in a quantized model."""
+        if missing := sorted(self.claims.keys() - self._seen):
+            raise ValueError(f"the checkpoint lacks the weights of {len(missing)} quantized layers, first {missing[0]}")
+
+    def for_vllm(self, tensors: Iterable[Named]) -> Iterator[Named]:
+        waiting: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+        for name, tensor in tensors:
+            layer, _, entry = name.rpartition(".")
+            if layer not in self.layers or entry in ("bias", *_FOR_EACH_PART.values()) or entry.startswith("row_"):
+                yield name, tensor
+            elif entry in ("weight", *_STACKS):
+                yield from [(name, tensor)] * bool(tensor.numel())  # a stored one is empty
+            elif entry != SCHEME_KEY and not self._on_another_stage(layer):
+                waiting[layer][entry] = tensor
+                if layer in self.claims:
+                    yield from self._complete_ones(layer, waiting[layer])
+        for layer, entries in waiting.items():
+            if layer not in self.claims:
+                yield f"{layer}.weight", self._in_floats(layer, entries)
+            elif entries:
+                raise ValueError(f"{layer} has {', '.join(entries)}, which do not make a weight of its stored scheme")
+
+    def _on_another_stage(self, layer: str) -> bool:
+        if layer in self.claims or not _block(layer) or not vllm_internals.is_pipelined():
+            return False
+        return all(_block(claimed) != _block(layer) for claimed in self.claims)
+
+    def _in_floats(self, layer: str, entries: dict[str, Any]) -> torch.Tensor:
+        """For a layer that vLLM never quantizes, such as the output head."""
+        weight = take_weight(entries, "weight", self.layers[layer].scheme)
+        if weight is None:
+            raise ValueError(f"the checkpoint has quantized experts in {layer}, and vLLM's model has none of that name")
+        return decoded(weight, torch.float32)
+
+    def _complete_ones(self, name: str, entries: dict[str, Any]) -> Iterator[Named]:
+        """Takes from a claimed layer's `entries` whatever can be loaded by now."""
+        stored, layer = self.layers[name], self.claims[name]
+        format, stacked = Format.of(stored.scheme.weights), vllm_internals.is_experts(layer)
+        for weight in _STACKS if stacked else ("weight",):
+            if int(entries.get(f"{weight}_hadamard", 0)) == (stored.hadamard or 1):
+                del entries[f"{weight}_hadamard"]
+            if not stored.smoothed and f"{weight}_multiplier" in entries and not len(entries[f"{weight}_multiplier"]):
+                del entries[f"{weight}_multiplier"]
+            if all(f"{weight}_{part}" in entries for part in _part_names(format)):
+                parts = {part: entries.pop(f"{weight}_{part}") for part in _part_names(format)}
+                q = QTensor.from_parts(format=format, **parts)
+                self._seen.add(name)
+                if stacked:
+                    _load_stack(layer, _STACKS[weight], q)
+                else:
+                    yield from ((f"{name}.{_PARAMETERS[part]}", values) for part, values in by_row(q).parts.items())
+            if stacked and f"{weight}_bias" in entries:
+                _load_expert_bias(layer, _STACKS[weight], entries.pop(f"{weight}_bias"))
+        if "input_scales" in entries:
+            for stem, scale in zip(_STACKS.values(), entries.pop("input_scales").split(1), strict=True):
+                _load_into(layer, stem + _FOR_EACH_PART["input_scale"], scale)
+        for entry, parameter in _FOR_EACH_PART.items():
+            if entry in entries and hasattr(layer, parameter):
+                yield f"{name}.{parameter}", entries.pop(entry).flatten().float()

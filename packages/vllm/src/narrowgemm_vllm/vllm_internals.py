@@ -1,0 +1,404 @@
+"""Every use of vLLM's undocumented names. It is imported only once vLLM's version has been checked."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.distributed import get_pp_group
+from vllm.logger import init_logger
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.fusion import fused_act_quant
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
+from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.quantization.online.fp8 import OnlineLinearBase
+from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
+from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
+from vllm.model_executor.layers.quantization.utils import quant_utils
+
+from narrowgemm import Format, Gate
+from narrowgemm.nn import Scheme
+from narrowgemm_formats import INT4_PACKINGS, ceil_div
+from narrowgemm_formats.packings import Int4Packing
+
+from .sources import Foreign
+
+# The engine.
+
+
+class EngineConfig(NamedTuple):
+    """`has_every_layer` is false for a pipeline stage, and beside a draft model."""
+
+    additional_config: Any
+    max_tokens: int
+    local_ranks: int
+    has_every_layer: bool
+    loads_dummies: bool
+
+    def distinguish_compiled_graphs(self, digest: str) -> None:
+        """The additional config is part of the key to vLLM's compile cache. A draft model adds its own digest."""
+        self.additional_config["narrowgemm_digests"] = [*self.additional_config.get("narrowgemm_digests", ()), digest]
+
+
+def engine_config() -> EngineConfig:
+    """While vLLM builds the model."""
+    config = get_current_vllm_config()
+    parallel = config.parallel_config
+    return EngineConfig(
+        additional_config=config.additional_config,
+        max_tokens=config.scheduler_config.max_num_batched_tokens * parallel.data_parallel_size,
+        local_ranks=parallel.local_world_size,
+        has_every_layer=parallel.pipeline_parallel_size == 1 and config.speculative_config is None,
+        loads_dummies=config.load_config.load_format == "dummy",
+    )
+
+
+def device() -> torch.device:
+    kind = torch.device(get_current_vllm_config().device_config.device)
+    return torch.device("cuda", torch.cuda.current_device()) if kind.type == "cuda" else kind
+
+
+def batch_invariant() -> bool:
+    return bool(envs.VLLM_BATCH_INVARIANT)
+
+
+def is_pipelined() -> bool:
+    return bool(get_pp_group().world_size > 1)
+
+
+def log_once(text: str) -> None:
+    init_logger("vllm.narrowgemm").info_once("%s", text)
+
+
+def with_transform(mapper: Any, transform: Any) -> Any:
+    """A `WeightsMapper` that first passes the checkpoint's stream of named tensors through `transform`."""
+    return replace(mapper, weights_transforms=[transform, *mapper.weights_transforms])
+
+
+# Its layers.
+
+
+def is_experts(layer: Any) -> bool:
+    return isinstance(layer, RoutedExperts)
+
+
+def is_quantizable(layer: Any) -> bool:
+    return isinstance(layer, LinearBase | RoutedExperts)
+
+
+def float_method(layer: Any) -> Any:
+    return None if is_experts(layer) else UnquantizedLinearMethod()
+
+
+def after_loading(layer: Any, function: Callable[[], None]) -> None:
+    """vLLM calls this method of any module that has one, once every quantization method has processed its weights."""
+    if not hasattr(layer, "process_weights_after_loading"):
+        layer.process_weights_after_loading = function
+
+
+def applied_bias(layer: Any) -> torch.Tensor | None:
+    skipped = layer.skip_bias_add or (isinstance(layer, RowParallelLinear) and layer.tp_rank > 0)
+    return None if skipped else layer.bias
+
+
+def fused_parts(shard_id: Any, count: int) -> list[int]:
+    """Which of a fused layer's parts a weight loader's `shard_id` names."""
+    if shard_id is None:
+        return list(range(count))
+    named = shard_id if isinstance(shard_id, tuple) else (shard_id,)
+    return ["qkv".index(part) if isinstance(part, str) else part for part in named]
+
+
+_UNGATED = quant_utils.QuantKey(torch.bfloat16, quant_utils.ScaleDesc(torch.bool, False, quant_utils.GroupShape(0, 0)))
+
+
+def _pass_ungated(x: torch.Tensor, linear: Any) -> Any:
+    return QuantizedActivation(x, x, x.dtype, (*x.shape[:-1], x.shape[-1] // 2), _UNGATED)
+
+
+def take_ungated_input(layer: Any, wanted: bool) -> None:
+    """If `wanted`, a model that fuses SiLU-and-multiply into this layer passes it a record whose `data` is ungated.
+
+    vLLM looks for a fused quantizer by the layer's key. Ours is no real format, and its quantizer does nothing.
+    """
+    layer._input_quant_key = _UNGATED if wanted else None
+    fused_act_quant._FUSED_ACT_QUANT[SiluAndMul, _UNGATED] = _pass_ungated
+
+
+class ExpertShare(NamedTuple):
+    """The global ids of this rank's experts, and which of `ranks` equal parts it has of each one's I."""
+
+    experts: list[int]
+    rank: int
+    ranks: int
+
+
+def expert_share(layer: Any) -> ExpertShare:
+    local = {layer._map_global_expert_id_to_local_expert_id(each): each for each in range(layer.global_num_experts)}
+    parallel = layer.moe_config.moe_parallel_config
+    return ExpertShare([local[index] for index in range(layer.local_num_experts)], parallel.tp_rank, parallel.tp_size)
+
+
+def skip_other_ranks_experts(layer: Any, names: Sequence[str]) -> None:
+    """A layer is processed once its own experts are in. vLLM still looks up those parameters for the others'."""
+
+    def weight_loader(*, weight_name: str, expert_id: int, **_: Any) -> bool:
+        if layer._map_global_expert_id_to_local_expert_id(expert_id) >= 0:
+            raise ValueError(f"{weight_name} arrived after its layer was complete; is it in the checkpoint twice?")
+        return False
+
+    for name in names:
+        if not hasattr(layer, name):
+            setattr(layer, name, SimpleNamespace())
+        getattr(layer, name).weight_loader = weight_loader
+
+
+def _is_gpt_oss(layer: Any) -> bool:
+    return type(layer).__name__ == "GptOssRoutedExperts"
+
+
+def expert_sizes(layer: Any, foreign: bool) -> tuple[int, int, int]:
+    """E, H and I on this rank. gpt-oss's loader gives each rank whole MX groups, and leaves the rest zero."""
+    unit = 32 if foreign and _is_gpt_oss(layer) else 1
+    inner = ceil_div(layer.moe_config.intermediate_size_per_partition, unit) * unit
+    return layer.local_num_experts, layer.hidden_size, inner
+
+
+def gate_of(layer: Any) -> Gate | None:
+    """As vLLM's `apply_moe_activation` computes it."""
+    moe = layer.moe_config
+    match moe.activation.value:
+        case "silu":
+            return Gate("silu", limit=moe.swiglu_limit)
+        case "gelu_tanh":
+            return Gate("gelu_tanh")
+        case "swigluoai":
+            return Gate("silu", alpha=1.702, beta=1.0, limit=7.0, interleaved=True)
+        case "swigluoai_uninterleave":
+            return Gate("silu", alpha=moe.swiglu_alpha or 1.0, beta=moe.swiglu_beta or 0.0, limit=moe.swiglu_limit)
+    return None
+
+
+def experts_fault(layer: Any, own_method: Any) -> str | None:
+    """Why these experts need vLLM's own kernels, whatever their format."""
+    moe = layer.moe_config
+    faults = {
+        f"its activation is {moe.activation.value}": gate_of(layer) is None,
+        "expert load balancing is on": moe.moe_parallel_config.enable_eplb,
+        "LoRA is on": get_current_vllm_config().lora_config is not None,
+        "its shared experts are fused with the routed ones": layer.expert_map_manager.num_fused_shared_experts,
+        "its ranks' shards are padded": moe.tp_shard_with_padding,
+        "gpt-oss's loader depends on the method": own_method
+        and _is_gpt_oss(layer)
+        and "mxfp4" not in getattr(own_method, "weight_dtype", ""),
+    }
+    return next((fault for fault, applies in faults.items() if applies), None)
+
+
+# The bases of our methods. vLLM reloads subclasses of its online methods layer by layer, through the checkpoint's
+# parameters. It would write into any other method's parameters in place, which ours have replaced.
+
+
+class _ProcessedOnce:
+    def process(self, layer: Any) -> None:
+        raise NotImplementedError
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """vLLM may call it twice after a load. It clears the flag before a reload."""
+        if not getattr(layer, "_already_called_process_weights_after_loading", False):
+            self.process(layer)
+            layer._already_called_process_weights_after_loading = True
+
+
+def _count_repeats(layer: Any, names: Sequence[str], parts: int) -> None:
+    """vLLM takes a reload for complete by counting elements, and each fused part writes these parameters whole."""
+    for name in names:
+        if (parameter := getattr(layer, name, None)) is not None:
+            parameter.weight_loader_numel = parts * parameter.numel()
+
+
+class LinearMethod(_ProcessedOnce, OnlineLinearBase):  # type: ignore[misc]
+    """It creates the parameters of `own_method`, vLLM's for the checkpoint, or else a float weight.
+
+    A float weight is allocated only when its tensors have all arrived, and is then processed at once.
+    """
+
+    supports_pre_processed_weights = False
+
+    def __init__(self, own_method: Any, floats: bool) -> None:
+        super().__init__()
+        self.uses_meta_device, self.requantization_source = floats, own_method  # the layer picks its loader by this
+
+    def create_weights(self, layer: Any, *arguments: Any, **keywords: Any) -> None:
+        own_method, self.requantization_source = self.requantization_source, None
+        if own_method is None:
+            super().create_weights(layer, *arguments, **keywords)
+        else:
+            with skip_checkpoint_backend_selection():
+                own_method.create_weights(layer, *arguments, **keywords)
+            shared_scale = getattr(layer, "input_scale", None) is not None and layer.input_scale.numel() == 1
+            _count_repeats(layer, ["weight_shape", *["input_scale"] * shared_scale], len(layer.output_partition_sizes))
+            vars(layer).pop("scheme", None)  # vLLM's log would name its kernel
+
+
+class ExpertsMethod(_ProcessedOnce, OnlineMoEMethodBase):  # type: ignore[misc]
+    """As `LinearMethod`. gpt-oss's loader writes into the parameters directly, so its floats are held until the end."""
+
+    supports_eplb = False
+    topk_indices_dtype = torch.int32
+
+    def __init__(self, layer: Any, own_method: Any, floats: bool) -> None:
+        super().__init__(layer.moe_config)
+        self._own_method, self._inner = own_method, expert_sizes(layer, own_method is not None)[2]
+        self.uses_meta_device = floats and not _is_gpt_oss(layer)
+        self.weight_dtype = getattr(own_method, "weight_dtype", "")  # gpt-oss's loader reads it
+        if "ModelOpt" in type(own_method).__name__:  # the experts' loader goes by this name
+            self.requantization_source = own_method
+
+    def maybe_roundup_sizes(self, hidden_size: int, *_: Any, **__: Any) -> tuple[int, int]:
+        return hidden_size, self._inner
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        return None
+
+    def create_weights(self, layer: Any, count: int, hidden: int, inner: int, **more: Any) -> None:
+        if self._own_method is not None:
+            with skip_checkpoint_backend_selection():
+                self._own_method.create_weights(layer, count, hidden, inner, **more)
+            shared_scale = getattr(layer, "w13_input_scale", None) is not None and layer.w13_input_scale.ndim == 1
+            _count_repeats(layer, ["w13_weight_shape", *["w13_input_scale"] * shared_scale], 2)
+        elif self.uses_meta_device:
+            super().create_weights(layer, count, hidden, inner, **more)
+        else:
+            with skip_checkpoint_backend_selection():
+                UnquantizedFusedMoEMethod(layer.moe_config).create_weights(layer, count, hidden, inner, **more)
+
+
+# Other quantizers' checkpoints.
+
+_BY_CONTENT = ("auto_gptq", "auto_awq", "modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed")
+_BY_NAME = ("awq", "fp8", "compressed-tensors", "quark", "gpt_oss_mxfp4", "mxfp4", "mxfp8")
+
+
+def own_config(checkpoint: dict[str, Any]) -> Any:
+    """The config that vLLM would use for a checkpoint's `quantization_config`."""
+    claims = (get_quantization_config(name).override_quantization_method(checkpoint, None) for name in _BY_CONTENT)
+    name = next(filter(None, claims), None) or checkpoint.get("quant_method")
+    if name not in (*_BY_CONTENT, *_BY_NAME):
+        raise ValueError(f"narrowgemm does not read checkpoints quantized by {name!r}; leave out --quantization")
+    return get_quantization_config(name).from_config(checkpoint)
+
+
+_FORMATS = {
+    getattr(quant_utils, key): format
+    for format, keys in {
+        "fp8_tensor": ["kFp8StaticTensorSym"],
+        "fp8_row": ["kFp8StaticChannelSym", "kFp8StaticTokenSym", "kFp8DynamicTokenSym", "kFp8DynamicTensorSym"],
+        "fp8_group128": ["kFp8Dynamic128Sym"],
+        "fp8_block128": ["kFp8Static128BlockSym"],
+        "int8_row": ["kInt8StaticChannelSym", "kInt8DynamicTokenSym"],
+        "mxfp8": ["kMxfp8Static", "kMxfp8Dynamic"],
+        "mxfp4": ["kMxfp4Static", "kMxfp4Dynamic"],
+        "nvfp4": ["kNvfp4Static", "kNvfp4Dynamic"],
+    }.items()
+    for key in keys
+} | {None: None}
+
+
+class _Held(NamedTuple):
+    """What a method's parameters hold. An activation format of `...` is one that we lack."""
+
+    activations: Any
+    weights: Any
+    packing: Int4Packing | None = None
+
+
+def _by_keys(activations: Any, weights: Any) -> _Held:
+    return _Held(_FORMATS.get(activations, ...), _FORMATS.get(weights))
+
+
+def _fp8(weights: Any, static: bool) -> _Held:
+    """A dynamic tensor scale becomes one for each token, as in vLLM on CUDA."""
+    format = _FORMATS.get(weights)
+    return _Held("fp8_tensor" if static else "fp8_group128" if format == "fp8_block128" else "fp8_row", format)
+
+
+def _integers(bits: int, group: int, symmetric: bool, packing: str, excess: int = 8) -> _Held | None:
+    if (bits, symmetric) not in ((4, True), (4, False), (8, True)) or (group != -1 and group % 16):
+        return None
+    block = (1, None if group == -1 else group)
+    format = Format(element=f"int{bits}", scale="float32", block=block, zero_point=not symmetric)
+    return _Held(None, format, replace(INT4_PACKINGS[packing], excess=excess))
+
+
+def _held(method: Any, input_bits: Callable[[], int | None]) -> _Held | None:
+    """By the exact class of a method or of its scheme, since a subclass may hold anything."""
+    match type(method).__name__:
+        case "Fp8LinearMethod" | "CompressedTensorsW8A8Fp8" | "QuarkW8A8Fp8" | "QuarkW8A8Fp8PerBlock":
+            return _by_keys(method.activation_quant_key, method.weight_quant_key)
+        case "QuarkOCP_MX" | "QuarkOCP_MX_MoEMethod":
+            return _by_keys(method.activation_quant_key, method.weight_quant_key)
+        case "ModelOptLinearMethod" if type(method.fmt).__name__ == "FormatScheme":
+            return _by_keys(method.spec.activation, method.spec.weight)
+        case "CompressedTensorsW8A16Fp8":
+            return _by_keys(None, method.weight_quant_key)
+        case "Fp8MoEMethod" if method.weight_scale_refine is None:
+            return _fp8(method.weight_quant_key, method.quant_config.activation_scheme == "static")
+        case "CompressedTensorsW8A8Fp8MoEMethod" if method.weight_block_size in (None, [128, 128]):
+            return _fp8(method.weight_quant_key, method.static_input_scales)
+        case "QuarkW8A8Fp8MoEMethod":
+            return _fp8(method.weight_quant_key, method.static_input_scales)
+        case "ModelOptFp8MoEMethod":
+            return _Held("fp8_tensor", "fp8_tensor")
+        case "CompressedTensorsW8A8Int8" if method.input_symmetric:
+            weights = "int8_row" if method.strategy == "channel" else "int8_tensor"
+            return _Held("int8_tensor" if method.is_static_input_scheme else "int8_row", weights)
+        case "CompressedTensorsW8A8Int8MoEMethod":
+            return _Held("int8_row", "int8_row")
+        case "CompressedTensorsW8A8Mxfp8":
+            return _Held("mxfp8", "mxfp8")
+        case "CompressedTensorsW4A4Mxfp4":
+            return _Held({None: None, 4: "mxfp4"}.get(input_bits(), ...), "mxfp4")
+        case "GptOssMxfp4MoEMethod" | "CompressedTensorsW4A4Mxfp4MoEMethod":
+            return _Held(_FORMATS.get(method.activation_key, ...), "mxfp4")
+        case "CompressedTensorsW4A4Fp4" | "CompressedTensorsW4A4Nvfp4MoEMethod" | "ModelOptNvFp4FusedMoE":
+            plain = not getattr(method, "per_token_activation", False) and not getattr(method, "csf_scales", False)
+            return _Held(None if method.use_a16 else "nvfp4", "nvfp4") if plain else None
+        case "CompressedTensorsWNA16" | "CompressedTensorsWNA16MoEMethod" if not getattr(method, "input_quant", None):
+            return _integers(method.num_bits, method.group_size, method.symmetric, "compressed_tensors")
+        case "AutoGPTQLinearMethod" | "AutoGPTQMoEMethod" if method.quant_config.is_sym:
+            return _integers(method.quant_config.quant_type.size_bits, method.quant_config.group_size, True, "gptq")
+        case "AutoAWQMarlinLinearMethod" | "AutoAWQLinearMethod" | "AutoAWQMoEMethod":
+            config = method.quant_config
+            return _integers(4, config.group_size, not config.zero_point, "awq") if config.weight_bits == 4 else None
+        case "QuarkW4A16Int4" if method.group_size != -1:
+            packing = "quark_reorder" if method.pack_reorder else "quark_order"
+            return _integers(4, method.group_size, method.is_symmetric, packing, 0 if method.is_symmetric else 8)
+    return None
+
+
+def foreign_source(config: Any, layer: Any, prefix: str, own_method: Callable[[], Any]) -> Foreign | str:
+    """How to read a layer through vLLM's own method, or why we do not."""
+    with skip_checkpoint_backend_selection():
+        method = own_method()
+    if method is None or type(method).__name__.startswith("Unquantized"):
+        return "it is stored in floats"
+    by_scheme = type(method).__name__ in ("CompressedTensorsLinearMethod", "QuarkLinearMethod")
+    described = layer.scheme if by_scheme else method
+
+    def input_bits() -> int | None:
+        return getattr(config.get_scheme_dict(layer, prefix)["input_activations"], "num_bits", None)
+
+    held = _held(described, input_bits)
+    if held is None or held.weights is None or held.activations is ...:
+        return f"narrowgemm does not read what {type(described).__name__} holds"
+    static = held.activations in ("fp8_tensor", "int8_tensor", "nvfp4")
+    return Foreign(
+        Scheme(held.activations, held.weights, input_scale="calibrated" if static else None), method, held.packing
+    )
