@@ -236,7 +236,7 @@ def test_t5_keeps_its_float32_layers_in_float16(tmp_path):
     expected = ng.quantize_model(kind.from_pretrained(tmp_path / "float", **options), PLAN)(IDS, decoder_input_ids=IDS)
     model = kind.from_pretrained(tmp_path / "float", quantization_config=NarrowgemmConfig(PLAN), **options)
     model.save_pretrained(tmp_path / "saved")
-    for opened in (model, kind.from_pretrained(tmp_path / "saved")):
+    for opened in (model, kind.from_pretrained(tmp_path / "saved"), loaded(kind, tmp_path / "saved")):
         assert opened.encoder.block[0].layer[1].DenseReluDense.wo.weight.dtype == torch.float32
         assert torch.equal(opened(IDS, decoder_input_ids=IDS).logits, expected.logits)
 

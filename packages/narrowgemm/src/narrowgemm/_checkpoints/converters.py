@@ -88,10 +88,8 @@ class ByName(Converter):
                 faults.append(f"layer {name!r}: {fault}")
         refuse(_NOTHING_CONVERTED, faults)
         self.rest = [name for name in self.tensors if name.removesuffix(".weight") not in self.schemes]
-        self.quantized, self.left_alone = (
-            list(self.schemes),
-            [name for name in self.weights if name not in self.schemes],
-        )
+        self.quantized = list(self.schemes)
+        self.left_alone = [name for name in self.weights if name not in self.schemes]
         self.count = len(self.rest) + len(self.schemes)
 
     def entries(self, device: str) -> Iterator[Entries]:

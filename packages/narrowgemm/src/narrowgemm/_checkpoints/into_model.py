@@ -111,8 +111,11 @@ def load_model(model: Model, path: StrPath) -> Model:
     """
     check_model(model)
     shards, integration = Shards.at(Path(path)), integration_of(model)
-    if hasattr(model, "tie_weights") and all(parameter.is_meta for parameter in model.parameters()):
+    empty = all(parameter.is_meta for parameter in model.parameters())
+    if empty and hasattr(model, "tie_weights"):
         model.tie_weights()  # type: ignore[operator]  # init_empty_weights undoes a transformers model's ties
+    if empty and integration:
+        integration.keep_in_float32(model)
     modules, state, faults = dict(model.named_modules(remove_duplicate=False)), float_state(model), list[str]()
     with naming(path):
         checkpoint = open_checkpoint(shards)

@@ -1,4 +1,8 @@
-"""Finding the integration for a model, without importing a library that the program does not use."""
+"""Finding the integration for a model, without importing a library that the program does not use.
+
+Beside its public config, each integration has the same functions for `load_model` and `convert`: `in_model_names`,
+`keep_in_float32`, `read_settings` and `finish_loading`; `empty_model`, `prepare_to_save` and `stored_names`.
+"""
 
 import re
 import sys

@@ -61,6 +61,13 @@ def in_model_names(model: Any, checkpoint: Checkpoint) -> Checkpoint:
 prepare_to_save = in_model_names
 
 
+def keep_in_float32(model: Any) -> None:
+    """Gives an empty model the types that diffusers would load it in."""
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point() and any(kept in name.split(".") for kept in model._keep_in_fp32_modules or ()):
+            parameter.data = parameter.data.float()
+
+
 def stored_names(model: Any, names: Sequence[str]) -> dict[str, str]:
     return {name: name for name in names}
 
@@ -115,10 +122,8 @@ class NarrowgemmQuantizer(DiffusersQuantizer):  # type: ignore[misc]
         tensors = {name: x for file in self.files for name, x in load_state_dict(str(file)).items()}
         return Shards(tensors, folder=self.files[0].parent)
 
-    def _process_model_before_weight_loading(self, model: Any, keep_in_fp32_modules: Any = (), **kwargs: Any) -> None:
-        for name, parameter in model.named_parameters():
-            if parameter.is_floating_point() and any(kept in name.split(".") for kept in keep_in_fp32_modules):
-                parameter.data = parameter.data.float()
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        keep_in_float32(model)
         with naming(self.files[0].parent):
             shards = self._shards()
             checkpoint = in_model_names(model, open_checkpoint(shards))

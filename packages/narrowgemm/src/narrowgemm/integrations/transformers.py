@@ -26,7 +26,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._checkpoints.checkpoint import METHOD, Checkpoint, is_ours, naming, open_checkpoint
-from .._checkpoints.fitting import module_of
+from .._checkpoints.fitting import float_state, module_of
 from .._checkpoints.peers import METHODS
 from .._checkpoints.shards import Shards
 from .._checkpoints.state_dicts import has_schemes
@@ -101,17 +101,18 @@ def prepare_to_save(model: Any, checkpoint: Checkpoint) -> Checkpoint:
     renamed = in_model_names(model, checkpoint, rules)
     model._weight_conversions = [rule for rule in rules if rule.was_used()]
     keep_only_renamings(model)
-    _keep_in_float32(model, model._get_dtype_plan(model.config.dtype))
+    keep_in_float32(model)
     return renamed
 
 
-def _keep_in_float32(model: Any, dtype_plan: Mapping[str, torch.dtype]) -> None:
-    """Gives the empty parameters the types that transformers would load them in, such as float32 for T5's `wo`."""
-    for pattern, dtype in dtype_plan.items():
+def keep_in_float32(model: Any, dtype_plan: Mapping[str, torch.dtype] | None = None) -> None:
+    """Gives an empty model the types that transformers would load it in, such as float32 for T5's `wo` in float16."""
+    plan = model._get_dtype_plan(model.dtype) if dtype_plan is None else dtype_plan
+    for pattern, dtype in plan.items():
         matches = transformers.core_model_loading.build_glob_alternation([pattern])[0].search
-        for name, parameter in model.named_parameters():
-            if parameter.is_meta and matches(name):
-                parameter.data = parameter.data.to(dtype)
+        for name, held in float_state(model).items():
+            if held.is_floating_point() and matches(name):
+                held.data = held.data.to(dtype)
 
 
 class _Slice:
@@ -170,7 +171,7 @@ class NarrowgemmQuantizer(HfQuantizer):  # type: ignore[misc]
             raise ValueError("narrowgemm's layers cannot be loaded with a distributed_config; use a device_map")
         shards, self.shards, self.loaded = self.shards, None, True
         rules, index = load_config.weight_mapping or [], kwargs.get("disk_offload_index") or {}
-        _keep_in_float32(model, load_config.dtype_plan or {})
+        keep_in_float32(model, load_config.dtype_plan or {})
         loading = self._loading(model, shards or Shards({name: x[...] for name, x in state_dict.items()}), rules)
         rest = {name: _Slice(x) if isinstance(x, Derived) else x for name, x in loading.rest.items()}
         for name in rest.keys() & index.keys():
