@@ -300,6 +300,13 @@ def test_a_config_that_does_not_suit_the_checkpoint_is_refused(tmp_path, plan, f
         AutoModelForCausalLM.from_pretrained(tmp_path / folder, quantization_config=NarrowgemmConfig(plan))
 
 
+def test_an_older_float_file_that_hides_the_saved_shards_is_not_loaded(tmp_path):
+    source = float_folder(tmp_path)
+    ng.quantize_model(AutoModelForCausalLM.from_pretrained(source), PLAN).save_pretrained(source, max_shard_size="5KB")
+    with pytest.raises(ValueError, match=r"is not in model\.safetensors"):
+        AutoModelForCausalLM.from_pretrained(source)
+
+
 def test_a_config_keeps_its_plans_order_through_sorted_json():
     config = NarrowgemmConfig({"lm_head": None} | EVERY_PART)
     again = NarrowgemmConfig.from_dict(json.loads(config.to_json_string()))

@@ -12,6 +12,7 @@ import torch
 from .._tensor.qtensor import QTensor
 from ..nn._plan import refuse
 from ..nn._stored import SCHEME_KEY
+from . import documents
 from .native import StrPath, Value, is_native, read_native
 from .peers import quantization_config, take_peer_weights
 from .shards import Shards
@@ -54,9 +55,22 @@ def _form(shards: Shards, config: Mapping[str, Any] | None, by_name: bool) -> Fo
     return Form.STATE_DICT if is_native(shards) and not by_name else Form.ORIGINAL
 
 
+def _check_listed(shards: Shards, config: Mapping[str, Any]) -> None:
+    """Saving into a used folder can leave an older file that hides the new ones."""
+    stored = {name.removesuffix(f".{SCHEME_KEY}").removesuffix(".base_layer") for name in shards.tensors}
+    listed = [
+        name for group in documents.field(config, "groups", list, []) for name in documents.names(group, "layers")
+    ]
+    if absent := next((name for name in listed if name not in stored), None):
+        files = next(iter(shards.metadata)).name if len(shards.metadata) == 1 else "the checkpoint"
+        raise ValueError(f"layer {absent!r} is quantized by the config, but its {SCHEME_KEY} is not in {files}")
+
+
 def open_checkpoint(shards: Shards, config: Mapping[str, Any] | None = None) -> Checkpoint:
     """`config` is a `quantization_config` to use in place of the folder's."""
     config, native = config or quantization_config(shards), is_native(shards)
+    if config is not None and is_ours(config) and not native:
+        _check_listed(shards, config)
     values: dict[str, Any] = read_native(shards) if native else dict(shards.tensors)
     by_name = native and any(file.name.startswith(BY_NAME_STEM) for file in shards.metadata)
     weights, form = take_own_weights(values), _form(shards, config, by_name)

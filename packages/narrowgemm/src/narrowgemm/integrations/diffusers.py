@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._checkpoints.checkpoint import METHOD, Checkpoint, is_ours, naming, open_checkpoint
 from .._checkpoints.fitting import module_of
-from .._checkpoints.peers import METHODS, quantization_config
+from .._checkpoints.peers import METHODS
 from .._checkpoints.shards import Shards
 from .._checkpoints.weights import value_of
 from ..nn._model import summary
@@ -125,9 +125,8 @@ class NarrowgemmQuantizer(DiffusersQuantizer):  # type: ignore[misc]
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         keep_in_float32(model)
         with naming(self.files[0].parent):
-            shards = self._shards()
-            checkpoint = in_model_names(model, open_checkpoint(shards))
-            if self.plan is None and not checkpoint.weights and not is_ours(quantization_config(shards)):
+            checkpoint = in_model_names(model, open_checkpoint(self._shards()))
+            if self.plan is None and not checkpoint.weights:
                 raise ValueError("the checkpoint is not quantized; give NarrowgemmConfig a plan")
             loading = Loading(model, checkpoint, self.plan)
         self.pending = (model, loading)

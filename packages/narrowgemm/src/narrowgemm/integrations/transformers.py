@@ -161,7 +161,7 @@ class NarrowgemmQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def _loading(self, model: Any, shards: Shards, rules: Sequence[Any] | None) -> Loading:
         checkpoint = open_checkpoint(shards, self.stored_config)
-        if self.pre_quantized and not checkpoint.weights and not is_ours(self.stored_config):
+        if self.pre_quantized and not checkpoint.weights:
             raise ValueError("the checkpoint is not quantized; give NarrowgemmConfig a plan")
         return Loading(model, in_model_names(model, checkpoint, rules), self.plan)
 
@@ -192,12 +192,9 @@ class NarrowgemmQuantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         while self.hooks:
             self.hooks.pop().remove()
-        if quantized_layers(model):
-            _describe(model)
-            if not self.pre_quantized and transformers.utils.logging.is_progress_bar_enabled():
-                print(summary(model), file=sys.stderr)
-        else:
-            self.remove_quantization_config(model)
+        _describe(model)
+        if not self.pre_quantized and transformers.utils.logging.is_progress_bar_enabled():
+            print(summary(model), file=sys.stderr)
         return model
 
 
@@ -238,7 +235,7 @@ def _pick_ours_or_theirs(config: Any, quantization_config: Any, *args: Any, **kw
             with suppress(ImportError):
                 return _pick_quantizer(config, None, *args, **kwargs)
         quantization_config = NarrowgemmConfig()
-    if stored and isinstance(quantization_config, NarrowgemmConfig):
+    if stored and isinstance(quantization_config, NarrowgemmConfig):  # transformers would prefer the stored one
         config.quantization_config, quantization_config = quantization_config.to_dict(), None
     quantizer, *others = _pick_quantizer(config, quantization_config, *args, **kwargs)
     if isinstance(quantizer, NarrowgemmQuantizer):
