@@ -22,13 +22,13 @@ SAMPLE_SECONDS = {NEWEST_TRITON: 60, OLDEST_TRITON: 20}
 PACKAGES = [
     "packages/formats",
     "reference",
-    *(f"packages/{name}" for name in ("narrowgemm", "triton", "gluon", "flydsl", "emulator")),
+    *(f"packages/{name}" for name in ("narrowgemm", "triton", "gluon", "flydsl", "emulator", "vllm")),
 ]
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = [
     *("lint", "types", "tests", "hopper", "older_amd"),
-    *("fuzz(gfx950)", "fuzz(gfx1250)", "sample", "install"),
+    *("fuzz(gfx950)", "fuzz(gfx1250)", "sample", "vllm", "install"),
 ]
 
 
@@ -164,6 +164,13 @@ def _torch_pin() -> str:
     return str(tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]["run"][0])
 
 
+@nox.session
+def vllm(session: nox.Session) -> None:
+    """The vLLM plug-in, installed from wheels, in the real engine on the CPU. It has an environment of its own."""
+    pins = [_torch_pin(), f"triton=={NEWEST_TRITON}"]
+    _python(session, "ci/vllm_session.py", str(Path(sys.prefix) / "vllm"), *pins, *session.posargs)
+
+
 _IMPORT_ALL = """
 import importlib, importlib.metadata, pkgutil, sys
 package = importlib.import_module(sys.argv[1])
@@ -173,7 +180,7 @@ for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
     try:
         module.name.endswith("__main__") or importlib.import_module(module.name)
     except ModuleNotFoundError as error:
-        extras = ("triton", "flydsl", *["torch"] * package.__name__.endswith("emulator"))
+        extras = ("triton", "flydsl", "vllm", *["torch"] * package.__name__.endswith("emulator"))
         assert error.name in extras, f"{module.name} needs {error.name}"
 """
 _WITHOUT_TORCH = """

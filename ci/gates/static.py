@@ -29,11 +29,13 @@ def compiled_subjects(arch):
 
 
 def measure(subject, arch):
-    """Of the first launch of the kernel's own choice of config."""
+    """Of the kernel's own choice of config: its first launch that does not merely copy rows."""
     problem = subject.problem
-    assembly, lds = _compiled(subject.kernel.plan(problem, subject.kernel.configs(problem)[0]).launches[0], arch)
+    launches = subject.kernel.plan(problem, subject.kernel.configs(problem)[0]).launches
+    launch = next(one for one in launches if getattr(getattr(one, "function", None), "__name__", "") != "realign")
+    assembly, lds = _compiled(launch, arch)
     counts = count(assembly)
-    figures = {"spills": counts.spills, "vgprs": counts.vgprs, "lds_bytes": lds}
+    figures = {"spills": counts.spills, "scalar_spills": counts.scalar_spills, "vgprs": counts.vgprs, "lds_bytes": lds}
     if not counts.main_loop:
         return figures | {"instructions": counts.instructions}
     loop = {"other_per_mflop": round(counts.other_per_mflop, 1), "full_drains": counts.full_drains}

@@ -21,7 +21,9 @@ def gemm():
     return next(subject for subject in subjects("gfx950") if subject.kernel.name == "gluon.gfx950.a8w8")
 
 
-@pytest.mark.parametrize("name", ["spills", "vgprs", "lds_bytes", "other_per_mflop", "full_drains", "matrix_opcodes"])
+@pytest.mark.parametrize(
+    "name", ["spills", "scalar_spills", "vgprs", "lds_bytes", "other_per_mflop", "full_drains", "matrix_opcodes"]
+)
 def test_any_figure_that_grows_fails(gemm, name):
     figures = static.measure(gemm, "gfx950")
     figures[name] += ["v_mfma_f32_16x16x32_fp8_fp8"] if name == "matrix_opcodes" else 1
