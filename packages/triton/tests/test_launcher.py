@@ -148,6 +148,27 @@ def test_fusion_does_not_follow_tritons_default(monkeypatch):
     assert not scaling(enable_fp_fusion=False).compile("sm90").metadata.enable_fp_fusion
 
 
+STEP = tl.constexpr(3)
+
+
+def test_a_kernels_key_on_disk_does_not_depend_on_what_was_compiled_before():
+    def key(callee_first):
+        @triton.jit
+        def callee(x):
+            return x + STEP
+
+        @triton.jit
+        def caller(out):
+            tl.store(out, callee(1))
+
+        if callee_first:
+            hash(callee)
+        hash(Launch(caller, (1,), (Pointer("out", torch.int32),)).code_key)
+        return caller.cache_key
+
+    assert key(callee_first=False) == key(callee_first=True)
+
+
 def on_gpu():
     return {"x": torch.arange(256.0, device="cuda"), "out": torch.zeros(16, device="cuda")}
 

@@ -57,9 +57,31 @@ class Declared(NamedTuple):
     by_value: bool
 
 
-@cache
+def _hash_callees_first(function: Any) -> None:
+    """Gives a function the same key in Triton's disk cache in every process, whichever kernel that used first.
+
+    Triton 3.6 takes a callee's globals into its caller's hash only if the callee was hashed before.
+    """
+    finder = triton.runtime.jit.DependenciesFinder
+    update_hash = finder._update_hash
+    finder._update_hash = lambda self, callee: callee.cache_key and update_hash(self, callee)
+    try:
+        hash(function)
+    finally:
+        finder._update_hash = update_hash
+
+
+_declared: dict[int, tuple[Any, tuple[Declared, ...]]] = {}  # by id, with the function to keep that unique
+
+
 def declared_parameters(function: Any) -> tuple[Declared, ...]:
-    return tuple(Declared(each.is_constexpr, not each.do_not_specialize) for each in function.params)
+    """Call it before anything else hashes the function."""
+    if id(function) not in _declared:
+        if not untested():
+            _hash_callees_first(function)
+        listed = tuple(Declared(each.is_constexpr, not each.do_not_specialize) for each in function.params)
+        _declared[id(function)] = function, listed
+    return _declared[id(function)][1]
 
 
 def compile_kernel(function: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
@@ -68,6 +90,7 @@ def compile_kernel(function: Any, arguments: Sequence[Any], options: Mapping[str
     An AMD kernel that spills scalar registers gets plain pointers in place of buffer descriptors: Triton 3.9.0 can
     spill two live descriptors to one place, and then loads from the wrong tensor.
     """
+    declared_parameters(function)
     compiled = function.warmup(*arguments, grid=(1,), **options)
     automatic = compiled.metadata.target.backend == "hip" and not function.is_gluon()
     if not automatic or re.search(r"sgpr_spill_count:\s+0\b", compiled.asm.get("amdgcn", "")):
