@@ -6,7 +6,7 @@ import torch
 
 import narrowgemm as ng
 from harness import random_operand
-from harness.hopper import MAIN_PAIRS
+from harness.hopper import A4W4, MAIN_PAIRS
 from narrowgemm.backend import journal, pin
 from narrowgemm_formats import FORMATS
 from narrowgemm_gluon.sm90.configs import Decode, Prefill
@@ -38,7 +38,7 @@ def portable():
 
 
 if __name__ == "__main__":
-    jobs = {str(pair): (lambda pair=pair: tuned(pair)) for pair in MAIN_PAIRS} | {"portable": portable}
+    jobs = {str(pair): (lambda pair=pair: tuned(pair)) for pair in (*MAIN_PAIRS, A4W4)} | {"portable": portable}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--share", type=int, nargs=2, default=(0, 1), metavar=("INDEX", "COUNT"), help="run one share of the jobs"

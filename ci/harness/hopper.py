@@ -33,6 +33,7 @@ class Pair(NamedTuple):
 
 
 A8W4 = Pair("fp8_mxfp4", "fp8_row", "mxfp4")
+A4W4 = Pair("mxfp4_mxfp4", "mxfp4", "mxfp4")  # in neither list, because it serves no experts
 
 # One pair for each distinct main loop: every tile of each is tested.
 MAIN_PAIRS = [
@@ -62,7 +63,7 @@ OTHER_PAIRS = [
     Pair("fp8_int4", "fp8_tensor", "int4:e4m3fn:1x128"),
     Pair("fp8_int4", "bf8_tensor", "int4:e5m2:1x128"),
     Pair("bf16_mxfp4", "mxfp8", "mxfp4"),
-    Pair("bf16_mxfp4", "mxfp4", "mxfp4"),
+    Pair("bf16_mxfp4", "nvfp4", "mxfp4"),
     Pair("fp16_mxfp4", torch.float16, "mxfp4"),
     Pair("a16_int4", torch.float16, "int4_group128"),
     Pair("a16_w8", torch.bfloat16, "int8_row"),
@@ -72,6 +73,7 @@ OTHER_PAIRS = [
     Pair("fp16_nvfp4", torch.float16, "nvfp4"),
     Pair("a16_int4", torch.bfloat16, "int4:float32:1x128:zero_point"),
     Pair("a16_int4", torch.float16, "int4:float16:1xall:zero_point"),
+    Pair("a16_int4_grouped", torch.float16, "int4:float32:1x64:zero_point"),
     Pair("fp8_int4_grouped", "fp8_group128", "int4:bfloat16:1x32"),
     Pair("fp8_fp8", "e4m3fn:e8m0:1x128", "e4m3fn:e8m0:128x128"),
 ]

@@ -8,7 +8,7 @@ import torch
 
 import narrowgemm as ng
 from harness import checked_gemm, exact_operand, guarded_operand, on, random_operand
-from harness.hopper import A8W4, MAIN_PAIRS, OTHER_PAIRS, Pair, operands, prepared
+from harness.hopper import A4W4, A8W4, MAIN_PAIRS, OTHER_PAIRS, Pair, operands, prepared
 from narrowgemm.backend import journal, pin
 from narrowgemm.testing import check_gemm
 from narrowgemm_gluon.sm90.configs import Decode, DecodeTile, Prefill
@@ -49,7 +49,9 @@ def one_hot(kind, k):
     return guarded_operand(eye.to(kind) if isinstance(kind, torch.dtype) else ng.quantize(eye, kind), "padded")
 
 
-@pytest.mark.parametrize(("pair", "tile"), tile_cases(MAIN_PAIRS) + tile_cases(OTHER_PAIRS, pick=slice(-1, None)))
+@pytest.mark.parametrize(
+    ("pair", "tile"), tile_cases(MAIN_PAIRS) + tile_cases([*OTHER_PAIRS, A4W4], pick=slice(-1, None))
+)
 def test_tile(pair, tile):
     def run(a, w, config, out_dtype=torch.float32, **options):
         return checked_gemm(
@@ -123,6 +125,22 @@ def test_fast_accum_rounds_each_scale_and_weight_to_bf16(format, m):
     y = checked_gemm(pair.kernel.name, a, prepared(pair, w), out_dtype=torch.float32, fast_accum=True)
     rounded = ng.dequantize(replace(w, scale=w.scale.bfloat16().to(w.scale.dtype)), torch.bfloat16)
     assert torch.equal(y.cpu(), rounded.float().T[:m])
+
+
+@BOTH_PIPELINES
+@pytest.mark.parametrize("batch", [(), (3,)], ids=["single", "batched"])
+def test_mxfp4_rows_too_wide_for_e5m2_are_exact_too(m, batch):
+    """A row's large block meets only zeros, so its small blocks alone make the output."""
+    a, w = random_operand("mxfp4", (*batch, m, 1002), "cuda"), random_operand("mxfp4", (*batch, 203, 1002))
+    w.data[..., :16] = 0
+    for row, span in enumerate((26, 27, 100), start=m - 4):
+        a.scale[..., row, :], a.scale[..., row, 0] = 100, 100 + span
+    a.scale[..., 0, 7] = 255
+    options = {"bias": torch.zeros(*batch, 203, device="cuda").index_fill(-1, torch.tensor([5]).cuda(), 1)}
+    options |= {"activation": "relu", "out_dtype": torch.float32, "out_arrangement": "padded"}
+    y = checked_gemm(A4W4.kernel.name, guarded_operand(a, "padded"), prepared(A4W4, w, "dense"), **options)
+    assert y[..., 0, :].isnan().all()
+    assert y[..., 1:, :].isfinite().all()
 
 
 @EACH_MAIN_PAIR

@@ -11,7 +11,7 @@ import triton
 import narrowgemm as ng
 from harness import gemm_problem, quantize_problem, random_operand
 from harness.cuda_driver import driver_calls
-from harness.hopper import A8W4, MAIN_PAIRS, OTHER_PAIRS
+from harness.hopper import A4W4, A8W4, MAIN_PAIRS, OTHER_PAIRS
 from narrowgemm._dispatch.registry import find_layout
 from narrowgemm.backend import kernels
 from narrowgemm_formats import FORMATS
@@ -29,7 +29,7 @@ def targeting_sm90():
         yield
 
 
-@pytest.mark.parametrize("pair", MAIN_PAIRS + OTHER_PAIRS, ids=str)
+@pytest.mark.parametrize("pair", [*MAIN_PAIRS, *OTHER_PAIRS, A4W4], ids=str)
 def test_prepare_leads_to_the_tuned_kernel_at_every_m(pair):
     w = ng.prepare(random_operand(pair.w, (200, 256)), activations=pair.a)
     assert ng.prepare(w, activations=pair.a) is w
@@ -44,8 +44,8 @@ def test_prepare_leads_to_the_tuned_kernel_at_every_m(pair):
     [
         ("int8_row", "int4_group128", "a16_int4"),
         ("fp8_row", "int4:float32:1x128:zero_point", "a16_int4"),
+        ("fp8_row", "int4:float32:1x32:zero_point", "a16_int4_grouped"),
         ("fp8_row", "nvfp4", "bf16_nvfp4"),
-        ("nvfp4", "mxfp4", "bf16_mxfp4"),
         ("fp8_tensor", "fp8_row", "fp8_fp8"),
         ("e4m3fn:e8m0:1x128", "fp8_block128", "fp8_fp8"),
         (torch.bfloat16, "int8:float32:1x128", "a16_w8"),
@@ -62,6 +62,7 @@ def test_mixed_pairs_from_checkpoints_have_a_tuned_kernel(a, w, name):
     [
         (torch.bfloat16, "int4:float32:1x32", True),
         (torch.float16, "int4:float32:1x32", False),
+        (torch.bfloat16, "int4:float32:1x32:zero_point", False),
         (torch.bfloat16, "nvfp4", False),
     ],
     ids=str,
@@ -70,6 +71,22 @@ def test_only_fast_accum_lets_a_scale_round_the_weight(a, w, folds):
     x, weight = random_operand(a, (300, 128)), ng.prepare(random_operand(w, (32, 128)), activations=a)
     assert ng.explain(x, weight).accumulator == "hopper_float32"
     assert ng.explain(x, weight, fast_accum=True).accumulator == ("hopper_folded" if folds else "hopper_float32")
+
+
+def test_mxfp4_activations_are_upcast_to_bf16_under_a_gate():
+    gate = ng.Gate("silu")
+    w = ng.prepare(random_operand("mxfp4", (32, 128)), activations="mxfp4", gate=gate)
+    assert ng.explain(random_operand("mxfp4", (3, 128)), w, gate=gate).kernel == "gluon.sm90.bf16_mxfp4"
+
+
+def test_mxfp4_activations_are_narrowed_for_an_fp8_wgmma(tmp_path):
+    problem = A4W4.problem(8, 4096, 4096, bias=torch.bfloat16)
+    launches = A4W4.kernel.plan(problem, A4W4.kernel.configs(problem)[0]).launches
+    narrowing, gemm, recomputing = (machine_code(launch, tmp_path) for launch in launches)
+    assert "LDG.E.64" in narrowing
+    assert "STG.E.128" in narrowing
+    assert "F32.E4M3.E5M2" in gemm
+    assert "F32.BF16" in recomputing
 
 
 def test_a_weight_is_converted_only_if_a_kernel_needs_it():
@@ -144,7 +161,7 @@ def test_a_tile_compiles_to_wgmmas_that_are_not_serialized(pair, tile, tmp_path)
         assert not re.search(r"st\.shared|stmatrix", exchanging), "it writes over a part that other blocks read"
     else:
         marked = r"st\.shared\S+\s+\[%r\d+\+(\d+)\], \{1515870810.*?global_smem;.*?add\.s32\s+%r\d+, %r\d+, (\d+);"
-        by_gluon, by_address = re.search(marked, ptx, re.DOTALL).iterations()
+        by_gluon, by_address = re.search(marked, ptx, re.DOTALL).groups()
         assert by_gluon == by_address, "the pipeline is not first in shared memory"
 
 

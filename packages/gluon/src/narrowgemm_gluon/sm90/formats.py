@@ -17,7 +17,6 @@ _FP8_FOR = {"e5m2": "e5m2", "e2m1": "e5m2"}
 
 _NVFP4_ACTIVATIONS = frozenset({"a_global_scale"})  # the first pass upcasts them to bf16
 _NVFP4_WEIGHTS = frozenset({"w_global_scale"})
-_NARROWED_FEATURES = frozenset({"bias", "activation", "fast_accum", "batch_invariant"})  # that the last pass has
 _INT4_FEATURES = _NVFP4_ACTIVATIONS | {"w_zero_point"}
 
 
@@ -30,7 +29,8 @@ def _takes_scales(operand: Operand) -> bool:
 class Family:
     """Multiplies `weights` elements in `layout` by `activations` elements, in wgmma of `bits`-bit operands.
 
-    `features` are those of the formats that it implements, as `Problem.features` names them.
+    `features` are those of the formats that it implements, as `Problem.features` names them. One that
+    `serves_experts` also has the gate and the grouped schedulers.
     """
 
     name: str
@@ -39,6 +39,7 @@ class Family:
     weights: tuple[str, ...]
     layout: str = "plain"
     features: frozenset[str] = frozenset()
+    serves_experts: bool = True
 
     @property
     def rank(self) -> int:
@@ -66,8 +67,8 @@ class Family:
             return "it takes scales for whole rows or groups of 128, MX or NVFP4 blocks, and int4 weights' of 32 or 64"
         traits = self.traits(problem)
         if problem.a.element == "e2m1" and self.bits == 8:
-            if problem.a.format != "mxfp4" or not problem.features <= _NARROWED_FEATURES:
-                return "it takes MXFP4 activations, with no gate and no experts"
+            if problem.a.format != "mxfp4":
+                return "its e2m1 activations must be MXFP4"
         elif (is_folded(problem.a.format) or traits.rows.place == "folded") and traits.b_type != "bfloat16":
             return "only bf16 holds these block scales exactly"
         if traits.b_type == "int8" and traits.accumulation != "direct":
@@ -90,6 +91,7 @@ FAMILIES = (
     Family("fp8_fp8", 8, _EXACT_IN_FP8, FP8),
     Family("int8_int8", 8, ("int8", "int4"), ("int8",)),
     Family("fp8_mxfp4", 8, _EXACT_IN_FP8, ("e2m1",), layouts.MXFP4_FOR_FP8.name),
+    Family("mxfp4_mxfp4", 8, ("e2m1",), ("e2m1",), layouts.MXFP4_FOR_FP8.name, serves_experts=False),
     Family("fp8_int4", 8, _EXACT_IN_FP8, ("int4",), layouts.INT4_FOR_FP8.name),
     Family("fp8_int4_grouped", 8, _EXACT_IN_FP8, ("int4",), layouts.GROUPED_INT4_FOR_FP8.name),
     Family("bf16_mxfp4", 16, _EXACT_IN_BF16, ("e2m1",), layouts.MXFP4_FOR_BF16.name, _NVFP4_ACTIVATIONS),

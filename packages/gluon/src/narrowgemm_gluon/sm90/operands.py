@@ -160,14 +160,16 @@ def last_pass(problem: GemmProblem, traits: Traits, pdl: bool) -> tuple[Launch, 
     if not _narrows(problem, traits):
         return ()
     a, w, bias = problem.a, problem.w, problem.epilogue.bias
-    arguments = (
-        *(_strided("a", a.data), _strided("a_scale", a.scale), _row_factors(problem)),
-        Strided(Pointer("w", torch.int32), w.data.strides[0] // 4, w.data.shape[2] // 4, 1),
-        _strided("w_scale", w.scale),
-        Strided(Pointer("bias", bias.dtype), bias.strides[0], bias.strides[1], ()) if bias else (),
-        Strided(Pointer("out", problem.out.dtype), *problem.out.strides),
-        *(problem.batch, problem.m, problem.n, problem.k, problem.epilogue.activation),
+    tensors = mxfp4_activations.Tensors(
+        data=_strided("a", a.data),
+        scales=_strided("a_scale", a.scale),
+        words=Strided(Pointer("w", torch.int32), w.data.strides[0] // 4, w.data.shape[2] // 4, 1),
+        offsets=_strided("w_scale", w.scale),
+        bias=Strided(Pointer("bias", bias.dtype), bias.strides[0], bias.strides[1], ()) if bias else (),
+        out=Strided(Pointer("out", problem.out.dtype), *problem.out.strides),
     )
+    sizes = (problem.batch, problem.m, problem.n, problem.k)
+    arguments = (tensors, _row_factors(problem), *sizes, problem.epilogue.activation)
     programs = min(problem.target.compute_units, problem.batch * ceil_div(problem.m, STRIP_ROWS) * w.data.shape[1])
     return (Launch(mxfp4_activations.recompute_wide_rows, (programs,), arguments, {"launch_pdl": pdl}),)
 

@@ -152,4 +152,5 @@ def plan(problem: GemmProblem, traits: Traits, config: Config) -> Plan:
     else:
         gemm = _prefill(problem, traits, config, a, b, workspace)
     size = copied + reduced
-    return Plan((*first_pass.launches, gemm), {"scratch": size} if size else {})
+    last_pass = operands.last_pass(problem, traits, config.pdl)
+    return Plan((*first_pass.launches, gemm, *last_pass), {"scratch": size} if size else {})

@@ -16,9 +16,8 @@ from .traits import Traits
 _MOST_ROWS = 1 << 30  # TMA coordinates are 32-bit
 _LARGEST_K = 1 << 22  # the scheduler multiplies counts of blocks, tiles and iterations in 32 bits
 _FEW_TOKENS = 128
-_FEATURES = frozenset(  # that every family has
-    ("bias", "activation", "gate", "fast_accum", "batch_invariant", "offsets", "zero_rest", "gather", "counts", "slots")
-)
+_FEATURES = frozenset({"bias", "activation", "fast_accum", "batch_invariant"})  # that every family has
+_EXPERT_FEATURES = frozenset({"gate", "offsets", "zero_rest", "gather", "counts", "slots"})
 
 
 class HopperGemm(GemmKernel[Config]):
@@ -27,6 +26,8 @@ class HopperGemm(GemmKernel[Config]):
     def __init__(self, family: Family) -> None:
         self.family, self.name, self.rank = family, f"gluon.sm90.{family.name}", family.rank
         self.weight_layouts, self.features = (family.layout,), _FEATURES | family.features
+        if family.serves_experts:
+            self.features |= _EXPERT_FEATURES
 
     def traits(self, problem: GemmProblem) -> Traits:
         return self.family.traits(self._in_family_layout(problem))

@@ -108,7 +108,7 @@ class GroupedInt4Strips(Int4Strips):
     """A K tile has up to four scales for each row, too many for threads to load, so they are laid out for TMA."""
 
     def holds(self, format: Format) -> bool:
-        return format.element == "int4" and format.block in ((1, 32), (1, 64)) and not format.zero_point
+        return format.element == "int4" and format.block in ((1, 32), (1, 64))
 
     def stored_shapes(self, format: Format, shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
         return super().stored_shapes(format, shape)[0], (

@@ -3,7 +3,12 @@
 A PTX program turns one word of `weight_layouts` into two registers of e4m3, or four of 16-bit elements. It reads
 `word` and `extra`, which has the word's scales or its zero point, and writes `out0` and so on. ptxas shares whatever
 the words of a row compute alike.
+
+Shifts, logic and `prmt` share one pipe, and multiplications have another. To balance the two, some programs pick a byte
+with `dp4a`, or the high half of a word with `dp2a`.
 """
+
+from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -22,7 +27,7 @@ _MXFP4_TO_E4M3 = gl.constexpr("""
     and.b32 c, word, 0x77777777;
     prmt.b32 d, a, b, c;
     lop3.b32 out0, d, word, 0x80808080, 0xF8;
-    shr.u32 c, c, 16;
+    dp2a.lo.u32.u32 c, c, 0x0100, 0;
     prmt.b32 d, a, b, c;
     shl.b32 c, word, 4;
     lop3.b32 out1, d, c, 0x80808080, 0xF8;
@@ -73,8 +78,8 @@ _INT4_TO_E4M3 = gl.constexpr("""
     prmt.b32 c, 0x44403800, 0x4E4C4A48, word;
     prmt.b32 d, 0x65666768, 0x5C606264, a;
     mad.lo.u32 out0, d, 2, c;
-    shr.u32 a, a, 16;
-    shr.u32 b, word, 16;
+    dp2a.lo.u32.u32 a, a, 0x0100, 0;
+    dp2a.lo.u32.u32 b, word, 0x0100, 0;
     prmt.b32 c, 0x44403800, 0x4E4C4A48, b;
     prmt.b32 d, 0x65666768, 0x5C606264, a;
     mad.lo.u32 out1, d, 2, c;
@@ -96,17 +101,17 @@ def _byte_pair(index: int) -> str:
 
 
 @gluon.constexpr_function
-def _mxfp4(b_type: str, word: int) -> str:
+def _mxfp4(b_type: str, word: int) -> Any:
     """`extra` has an offset byte for each of the four words."""
     if b_type == "bfloat16":
         multipliers = _byte_pair(word // 2) + "shl.b32 c, c, 7;"
         return _E2M1_TO_BFLOAT16.value + multipliers + _times_halves(4 * "lh"[word % 2], "bf16x2")
-    program: str = f"prmt.b32 offset, extra, 0, {0x4440 + word};" + _MXFP4_TO_E4M3.value
+    program = f"dp4a.u32.u32 offset, extra, {1 << 8 * word}, 0;" + _MXFP4_TO_E4M3.value
     return program + _E4M3_TO_FLOAT16.value if b_type == "float16" else program
 
 
 @gluon.constexpr_function
-def _nvfp4(b_type: str, word: int) -> str:
+def _nvfp4(b_type: str, word: int) -> Any:
     """`extra` has the scale bytes of two words. The products are the weights over `NVFP4_SHIFT`, exactly."""
     if b_type == "float16":
         return _E2M1_TO_FLOAT16.value + _byte_pair(word) + "shl.b32 c, c, 7;" + _times_halves("llhh", "f16x2")
@@ -137,7 +142,7 @@ def _int4_to_16_bits(b_type: str, zero_point: bool) -> str:
 
 
 @gluon.constexpr_function
-def _program(traits: Traits, word: int) -> str:
+def _program(traits: Traits, word: int) -> Any:
     """The outputs come first among its operands, then `word`, then `extra`."""
     if traits.a_type == "e2m1":
         body = (_mxfp4 if traits.packed_scales.stored_as == "e8m0" else _nvfp4)(traits.b_type, word)

@@ -5,6 +5,8 @@ An e2m1 value times its block's scale is exact in e5m2, under one factor for the
 computes that row's outputs again in bf16, which holds every value. With no such row it only reads the factors.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -20,7 +22,19 @@ _NAN = tl.constexpr(255)
 _TOP = tl.constexpr(13)  # 6 * 2^13 is the greatest product that e5m2 holds, and 0.5 * 2^-13 its least normal number
 _BLOCKS_AT_ONCE = tl.constexpr(128)
 _ROWS = tl.constexpr(weight_layouts.STRIP_ROWS)  # of both operands, in a recomputed tile
+_PACKED_K = tl.constexpr(weight_layouts.PACKED_K)
 _TILES_AT_ONCE = tl.constexpr(64)
+
+
+class Tensors(NamedTuple):
+    """Those of the whole GEMM. A row of the weight's `words` is a strip, and `offsets` has its scale bytes."""
+
+    data: Strided
+    scales: Strided
+    words: Strided
+    offsets: Strided
+    bias: Strided | tuple[()]
+    out: Strided
 
 
 @triton.jit
@@ -101,15 +115,35 @@ def _wide_rows(
     return matrix, rows, factor == 0
 
 
+@triton.jit
+def _recompute_tile(
+    tensors: Tensors, matrix: tl.tensor, rows: tl.tensor, wide: tl.tensor, strip: tl.tensor, N: tl.tensor, K: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> None:  # fmt: skip
+    """The outputs of those `rows` that are `wide`, against one strip of the weight."""
+    data, scales, words, offsets, bias, out = tensors
+    padded_rows, first = tl.cdiv(N, _ROWS) * _ROWS, strip.to(tl.int64) * _ROWS
+    strip_words = words.pointer + matrix * words.matrix_stride + strip.to(tl.int64) * words.row_stride
+    strip_offsets = offsets.pointer + matrix * offsets.matrix_stride + 4 * first
+    y = tl.zeros([_ROWS, _ROWS], tl.float32)
+    for block in range(tl.cdiv(K, _BLOCK)):
+        a = _activation_block(data, scales, matrix, rows, wide, block, K)
+        y = tl.dot(a, _weight_block(strip_words, strip_offsets, block, padded_rows).T, y)
+    row_factors = strip_offsets + 4 * tl.cdiv(K, _PACKED_K).to(tl.int64) * padded_rows
+    y *= tl.load(row_factors.to(tl.pointer_type(tl.float32)) + tl.arange(0, _ROWS)[None, :])
+    columns = first + tl.arange(0, _ROWS)[None, :]
+    if len(bias) != 0:
+        y += tl.load(bias.pointer + matrix * bias.matrix_stride + columns * bias.row_stride, columns < N, 0).to(y.dtype)
+    outputs = out.pointer + matrix * out.matrix_stride + rows * out.row_stride + columns * out.group_stride
+    tl.store(outputs, activate(y, ACTIVATION), wide & (columns < N))
+
+
 @triton.jit(do_not_specialize=["batch", "M", "N", "K"])
 def recompute_wide_rows(
-    data: Strided, scales: Strided, factors: Strided, words: Strided, offsets: Strided, bias: Strided, out: Strided,
-    batch: tl.tensor, M: tl.tensor, N: tl.tensor, K: tl.tensor, ACTIVATION: tl.constexpr,
+    tensors: Tensors, factors: Strided, batch: tl.tensor, M: tl.tensor, N: tl.tensor, K: tl.tensor,
+    ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Every program looks at every factor, and takes its share of the tiles that have a wide row.
-
-    A row of the weight's `words` is a strip. `offsets` has its scale bytes, and the last axis of `out` is N.
-    """
+    """Every program reads every factor, and takes its share of the strips for each tile of rows with a wide one."""
     gdc_launch_dependents()
     gdc_wait()
     strips, programs = tl.cdiv(N, _ROWS), tl.num_programs(0)
@@ -118,22 +152,6 @@ def recompute_wide_rows(
         if tl.max(_wide_rows(factors, tiles, tl.arange(0, _ROWS)[None, :], batch, M)[2].to(tl.int32)) > 0:
             for tile in range(first, first + _TILES_AT_ONCE):
                 matrix, rows, wide = _wide_rows(factors, tile, tl.arange(0, _ROWS)[:, None], batch, M)
-                end = tl.where(tl.max(wide.to(tl.int32)) > 0, strips, 0)
-                for strip in range(
-                    (tl.program_id(0) + tile % programs * (strips % programs)) % programs, end, programs
-                ):
-                    strip_words = words.pointer + matrix * words.matrix_stride + strip.to(tl.int64) * words.row_stride
-                    strip_offsets = offsets.pointer + matrix * offsets.matrix_stride + strip.to(tl.int64) * (4 * _ROWS)
-                    y = tl.zeros([_ROWS, _ROWS], tl.float32)
-                    for block in range(tl.cdiv(K, _BLOCK)):
-                        a = _activation_block(data, scales, matrix, rows, wide, block, K)
-                        y = tl.dot(a, _weight_block(strip_words, strip_offsets, block, strips * _ROWS).T, y)
-                    in_strip = tl.arange(0, _ROWS)[None, :]
-                    row_factors = strip_offsets + tl.cdiv(K, 4 * _BLOCK).to(tl.int64) * strips * (4 * _ROWS)
-                    y *= tl.load(row_factors.to(tl.pointer_type(tl.float32)) + in_strip)
-                    columns = strip.to(tl.int64) * _ROWS + in_strip
-                    if len(bias) > 0:
-                        biases = bias.pointer + matrix * bias.matrix_stride + columns * bias.row_stride
-                        y += tl.load(biases, columns < N, 0).to(tl.float32)
-                    outputs = out.pointer + matrix * out.matrix_stride + rows * out.row_stride
-                    tl.store(outputs + columns * out.group_stride, activate(y, ACTIVATION), wide & (columns < N))
+                start = (tl.program_id(0) + tile % programs * (strips % programs)) % programs
+                for strip in range(start, tl.where(tl.max(wide.to(tl.int32)) > 0, strips, 0), programs):
+                    _recompute_tile(tensors, matrix, rows, wide, strip, N, K, ACTIVATION)
