@@ -255,6 +255,25 @@ def test_mixtrals_names_load_and_each_tensor_scale_is_kept(tmp_path, kind):
         assert experts.input_scales.tolist() == [max(group).item() for group in scales]
 
 
+def test_modelopts_nvfp4_experts_keep_each_global_scale(tmp_path):
+    config = transformers.MixtralConfig(**TINY, hidden_size=32, intermediate_size=48, num_local_experts=4)
+    config.quantization_config = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    config.save_pretrained(tmp_path)
+    source = AutoModelForCausalLM.from_config(config).eval()
+    source.save_pretrained(tmp_path / "float")
+    tensors, floats = load_file(tmp_path / "float/model.safetensors"), {}
+    for name in [name for name in tensors if "experts" in name]:
+        q = ng.quantize(tensors[name], "nvfp4")
+        tensors |= {name: q.data, f"{name}_scale": q.scale, f"{name}_scale_2": q.global_scale}
+        tensors[name.replace("weight", "input_scale")], floats[name] = torch.tensor(0.002), ng.dequantize(q)
+    save_file(tensors, tmp_path / "model.safetensors")
+    model = pretrained(tmp_path)
+    check_stacked(model.get_submodule(EXPERTS), floats, "model.layers.0.block_sparse_moe.experts", ("w1", "w3", "w2"))
+    assert relative_error(model(IDS).logits, source(IDS).logits) < 0.05
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(loaded(tmp_path / "saved")(IDS).logits, model(IDS).logits)
+
+
 def test_llama4s_experts_stack_from_a_quantizers_separate_ones(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "intermediate_size_mlp": 32, "head_dim": 16}
     source = transformers.Llama4ForCausalLM(transformers.Llama4TextConfig(**TINY, **sizes, num_local_experts=4)).eval()
