@@ -23,6 +23,7 @@ import narrowgemm as ng
 PAIRS = [("fp8_row", "fp8_row"), ("fp8_row", "mxfp4"), (None, "int4_group128")]
 LLAMA_3_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 SHAPE, BURST, ROUNDS = (4096, 4096), 100, 25
+LARGEST_NEW_M = 512
 
 
 def tokens(m, k=SHAPE[1]):
@@ -64,7 +65,7 @@ def compiled(module):
 
 def new_m():
     """A call at an M not seen before, less the same call again. Every kernel is compiled and loaded."""
-    rows, x = [], tokens(512)
+    rows, x = [], tokens(LARGEST_NEW_M)
     for pair in PAIRS:
         module, extra = layer(pair), []
         ng.warm_up(module, max_tokens=len(x), progress=False)

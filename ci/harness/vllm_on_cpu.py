@@ -44,6 +44,17 @@ def attend(
         output[rows] = (scores.softmax(-1)[..., :length] @ v).transpose(0, 1)
 
 
+def run_experts(out, x, gate_up, down, gate_up_bias, down_bias, weights, ids, weight_input, activation, isa):
+    """For the float experts that stay with vLLM."""
+    assert (activation, gate_up_bias, weight_input) == ("silu", None, False)
+    gate, up = torch.einsum("th,tknh->tkn", x.float(), gate_up[ids].float()).chunk(2, -1)
+    out.copy_(torch.einsum("tki,tkhi,tk->th", torch.nn.functional.silu(gate) * up, down[ids].float(), weights.float()))
+
+
+def pack_experts(weight, packed, isa):
+    packed.copy_(weight)
+
+
 @cache
 def register():
     from vllm import _cpu_ops
@@ -53,6 +64,7 @@ def register():
     library = torch.library.Library("_C", "FRAGMENT")
     library.define("init_cpu_memory_env(int[] nodes) -> ()")
     library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
+    torch.ops._C.prepack_moe_weight, torch.ops._C.cpu_fused_moe = pack_experts, run_experts
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     _cpu_ops.cpu_attn_reshape_and_cache = write_cache
     _cpu_ops.cpu_attention_with_kv_cache = attend

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ class Noting:
 def noting_kernel(base, folder, code_key):
     class Kernel(base):
         name, backend, rank = base.__name__, "noting", 100
-        features = frozenset({"bias", "gate", "offsets", "gather", "slots"})
+        features = frozenset({"bias", "gate", "offsets", "gather", "slots", "static"})
 
         def rejects(self, problem):
             return None
@@ -53,14 +54,15 @@ def noting_kernel(base, folder, code_key):
 def gemm_code(problem):
     """One variant is needed at a single M, which no sample would find."""
     size = "odd-one" if problem.m == 277 else "small" if problem.m <= 64 else "large"
-    return "-".join(["gemm", f"n{problem.n}", size, *sorted(problem.features)])
+    wide = ["float32"] * (problem.out.dtype == torch.float32)
+    return "-".join(["gemm", f"n{problem.n}", size, *wide, *sorted(problem.features)])
 
 
 @pytest.fixture
 def notes(tmp_path, monkeypatch):
     codes = {
         GemmKernel: gemm_code,
-        QuantizeKernel: lambda problem: f"quantize-{problem.x.dtype}",
+        QuantizeKernel: lambda problem: f"quantize-{problem.x.dtype}{'-static' * problem.static}",
         RouteKernel: lambda problem: f"route-{problem.slots.ids.dtype}",
         CombineKernel: lambda problem: f"combine-{problem.weights.dtype}-{problem.sorted}",
     }
@@ -109,6 +111,33 @@ def test_a_model_with_repeated_layers(notes):
     with ng.use(target="sm90"):
         ng.warm_up(model, max_tokens=70)
         assert len(check(notes, lambda m: model(torch.zeros(1, m, 32, dtype=torch.bfloat16)), 70)) == 5
+
+
+def test_a_shard_along_k(notes, monkeypatch):
+    for name, result in {"get_rank": 0, "get_world_size": 2, "all_reduce": None}.items():
+        monkeypatch.setattr(torch.distributed, name, lambda *_, result=result, **__: result)
+    with ng.use(target="sm90"):
+        whole = ng.nn.Linear(weight(8, 64), torch.zeros(8, dtype=torch.bfloat16), activations="int8_row")
+        layer = ng.nn.RowParallelLinear(whole)
+        ng.warm_up(layer, max_tokens=5)
+        assert "gemm-n8-small-float32" in check(notes, lambda m: layer(torch.zeros(m, 32, dtype=torch.bfloat16)), 5)
+
+
+def test_a_models_experts_take_top_k_from_its_config(notes):
+    model = torch.nn.Module()
+    model.experts = ng.nn.Experts(weight(4, 32, 32), weight(4, 32, 16), gate=ng.Gate("silu"))
+    with pytest.raises(ValueError, match="top_k is None"):
+        ng.warm_up(model)
+    model.config = SimpleNamespace(num_experts_per_tok=2)
+
+    def serve(tokens):
+        x, ids = torch.zeros(tokens, 32, dtype=torch.bfloat16), torch.zeros(tokens, 2, dtype=torch.int64)
+        for dtype in (torch.float32, torch.bfloat16):
+            model.experts(x, ids, torch.zeros(tokens, 2, dtype=dtype))
+
+    with ng.use(target="sm90"):
+        ng.warm_up(model, max_tokens=40)
+        check(notes, serve, 40)
 
 
 def test_experts_with_either_type_of_routing_weights(notes):

@@ -157,7 +157,7 @@ def _attributes(dependent_launch: bool, cluster: int) -> ctypes.Array[_Attribute
     listed: list[tuple[int, tuple[int, ...]]] = [(_DEPENDENT_LAUNCH, (1,))] if dependent_launch else []
     if cluster > 1:
         listed += [(_CLUSTER_DIMENSION, (cluster, 1, 1)), (_CLUSTER_SCHEDULING, (_SPREAD,))]
-    return (_Attribute * len(listed))(*listed)
+    return (_Attribute * len(listed))(*[_Attribute(*entry) for entry in listed])
 
 
 def _with_box_rows(encoding: TmaEncoding, descriptor: Descriptor) -> TmaEncoding:

@@ -48,7 +48,7 @@ def _specialization(argument: Any, flattened: list[Any], by_value: bool = True) 
         return argument.dtype, argument.offset % 16
     if kind is Descriptor:
         return argument.kind, argument.pointer.dtype, argument.block, argument.layout
-    return kind if kind is float else (kind, argument)
+    return kind, None if kind is float else argument
 
 
 def _placement(tensor: torch.Tensor) -> Hashable:

@@ -82,7 +82,7 @@ def _check_kernel(layer: Any, scheme: Scheme, format: Format, product: _Product,
         w=dense_operand(format, (batch, n, k)),
         out=View.dense(dtype, (1, _TYPICAL_M, n // 2 if product.gate else n)),
         epilogue=Epilogue(gate=product.gate),
-        scheduler=TileScheduler(offsets=offsets, gather=product.gate and gather)
+        scheduler=TileScheduler(offsets=offsets, gather=gather if product.gate else None)
         if product.experts
         else TileScheduler(),
         batch_invariant=scheme.batch_invariant,
@@ -102,7 +102,7 @@ def _our_method(layer: Any, source: Source, options: Options) -> NarrowgemmLinea
     for product in products:
         _check_kernel(layer, source.scheme, format, product, TUNED_RANK if only_tuned else -TUNED_RANK)
     gate = products[0].gate
-    return NarrowgemmLinear(source, format) if gate is None else NarrowgemmExperts(layer, source, format, gate)
+    return NarrowgemmLinear(layer, source, format) if gate is None else NarrowgemmExperts(layer, source, format, gate)
 
 
 def _parts(config: Any, prefix: str) -> list[str]:
@@ -139,6 +139,7 @@ def _stored_source(config: Any, layer: Any, prefix: str, options: Options) -> St
     parts = [prefix] if prefix in names else _parts(config, prefix)
     source: Stored | None = shared(prefix, {part: layers.get(names.get(part)) for part in parts})
     if source is None:
+        config.stored.float_stacks |= vllm_internals.stack_names(layer) if vllm_internals.is_experts(layer) else {}
         raise _LeftToVllmError("it is stored in floats")
     config.stored.claims |= {names[part]: layer for part in parts}
     return replace(source, dummies=vllm_internals.engine_config().loads_dummies)

@@ -63,7 +63,7 @@ def _own_parameters(layer: Any) -> list[str]:
 class NarrowgemmLinear(vllm_internals.LinearMethod):
     """`format` is the weight's as it is served."""
 
-    def __init__(self, source: Source, format: Format) -> None:
+    def __init__(self, layer: Any, source: Source, format: Format) -> None:
         super().__init__(source.method if isinstance(source, Foreign) else None, isinstance(source, Floats))
         self.source, self.format, scheme = source, format, source.scheme
         self.layout: str | None = None
@@ -74,6 +74,9 @@ class NarrowgemmLinear(vllm_internals.LinearMethod):
             batch_invariant=scheme.batch_invariant,
             hadamard=source.hadamard,
         )
+        rounds_a_one = scheme.input_scale is not None or source.hadamard or getattr(source, "smoothed", False)
+        if rounds_a_one and vllm_internals.is_read_through_identity(layer):
+            self._options = self._options._replace(activations=None, rounding=None)
         self._gated_options = self._options._replace(input_gate=_SILU)
 
     def create_weights(
@@ -126,7 +129,7 @@ class NarrowgemmExperts(vllm_internals.ExpertsMethod):
 
     @property
     def layout(self) -> tuple[str, str] | None:
-        return self._experts and (self._experts.gate_up.layout, self._experts.down.layout)
+        return None if self._experts is None else (self._experts.gate_up.layout, self._experts.down.layout)
 
     def create_weights(
         self, layer: Any, num_experts: int, hidden_size: int, intermediate_size_per_partition: int, **more: Any
@@ -135,7 +138,7 @@ class NarrowgemmExperts(vllm_internals.ExpertsMethod):
         if isinstance(self.source, Stored):
             self.source.create_experts(layer, *sizes, more["params_dtype"])
         else:
-            super().create_weights(layer, *sizes, **more)
+            self.create_parameters(layer, sizes, **more)
         self._loaded_names = [name for name in _own_parameters(layer) if name not in before]
         self._widths = {"w13_": [intermediate_size_per_partition] * 2, "w2_": [hidden_size]}
 

@@ -157,6 +157,7 @@ class StoredCheckpoint:
             ) from None
         self.stored_names = {name: name for name in self.layers}  # by vLLM's names
         self.claims: dict[str, Any] = {}
+        self.float_stacks: dict[str, str] = {}  # vLLM's names for experts that are stored in floats
         self._seen: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -176,7 +177,9 @@ class StoredCheckpoint:
         waiting: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         for name, tensor in tensors:
             layer, _, entry = name.rpartition(".")
-            if layer not in self.layers or entry in ("bias", *_FOR_EACH_PART.values()) or entry.startswith("row_"):
+            if layer not in self.layers and entry in self.float_stacks and tensor.ndim == 3:
+                yield f"{layer}.{self.float_stacks[entry]}", tensor
+            elif layer not in self.layers or entry in ("bias", *_FOR_EACH_PART.values()) or entry.startswith("row_"):
                 yield name, tensor
             elif entry in ("weight", *_STACKS):
                 yield from [(name, tensor)] * bool(tensor.numel())  # a stored one is empty

@@ -43,7 +43,8 @@ class EngineConfig(NamedTuple):
 
     def distinguish_compiled_graphs(self, digest: str) -> None:
         """The additional config is part of the key to vLLM's compile cache. A draft model adds its own digest."""
-        self.additional_config["narrowgemm_digests"] = [*self.additional_config.get("narrowgemm_digests", ()), digest]
+        if isinstance(self.additional_config, dict):
+            self.additional_config.setdefault("narrowgemm_digests", []).append(digest)
 
 
 def engine_config() -> EngineConfig:
@@ -102,6 +103,11 @@ def after_loading(layer: Any, function: Callable[[], None]) -> None:
         layer.process_weights_after_loading = function
 
 
+def is_read_through_identity(layer: Any) -> bool:
+    """Latent attention finds this layer's weight by applying the layer to an identity matrix."""
+    return bool(layer.prefix.endswith("kv_b_proj"))
+
+
 def applied_bias(layer: Any) -> torch.Tensor | None:
     skipped = layer.skip_bias_add or (isinstance(layer, RowParallelLinear) and layer.tp_rank > 0)
     return None if skipped else layer.bias
@@ -157,6 +163,11 @@ def skip_other_ranks_experts(layer: Any, names: Sequence[str]) -> None:
         if not hasattr(layer, name):
             setattr(layer, name, SimpleNamespace())
         getattr(layer, name).weight_loader = weight_loader
+
+
+def stack_names(layer: Any) -> dict[str, str]:
+    """What these experts' loader calls transformers' stacks of floats. It skips any other name in silence."""
+    return {"gate_up_proj": "w13", "down_proj": "w2"} if layer.ckpt_gate_proj_name == "w1" else {}
 
 
 def _is_gpt_oss(layer: Any) -> bool:
@@ -267,17 +278,17 @@ class ExpertsMethod(_ProcessedOnce, OnlineMoEMethodBase):  # type: ignore[misc]
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
-    def create_weights(self, layer: Any, count: int, hidden: int, inner: int, **more: Any) -> None:
+    def create_parameters(self, layer: Any, sizes: Sequence[int], **more: Any) -> None:
         if self._own_method is not None:
             with skip_checkpoint_backend_selection():
-                self._own_method.create_weights(layer, count, hidden, inner, **more)
+                self._own_method.create_weights(layer, *sizes, **more)
             shared_scale = getattr(layer, "w13_input_scale", None) is not None and layer.w13_input_scale.ndim == 1
             _count_repeats(layer, ["w13_weight_shape", *["w13_input_scale"] * shared_scale], 2)
         elif self.uses_meta_device:
-            super().create_weights(layer, count, hidden, inner, **more)
+            super().create_weights(layer, *sizes, **more)
         else:
             with skip_checkpoint_backend_selection():
-                UnquantizedFusedMoEMethod(layer.moe_config).create_weights(layer, count, hidden, inner, **more)
+                UnquantizedFusedMoEMethod(layer.moe_config).create_weights(layer, *sizes, **more)
 
 
 # Other quantizers' checkpoints.

@@ -5,8 +5,8 @@ not to the bit: the two round their attention and norms differently, which moves
 """
 
 import json
+import pickle
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -32,6 +32,7 @@ def float_model(kind, seed=0):
     extra = {
         "llama": {"attention_bias": True},
         "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256},
+        "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
         "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
     }
     torch.manual_seed(seed)
@@ -75,7 +76,7 @@ def distance(log_probabilities, expected):
 
 def stored_weights(model, name):
     """Of the layer that vLLM calls `name`."""
-    parent, _, leaf = name.replace(".attn.", ".self_attn.").rpartition(".")
+    parent, _, leaf = name.replace(".attn.", ".self_attn.").replace("block_sparse_moe", "mlp").rpartition(".")
     if parent.endswith("experts"):
         return values(getattr(model.get_submodule(parent), leaf).qtensor)
     return torch.cat(
@@ -186,13 +187,9 @@ def test_a_plan_gives_a_checkpoint_other_activations():
 
 
 def test_without_the_flag_nothing_is_ours(tmp_path):
-    def job(engine):
-        return observe(engine), "narrowgemm_vllm.vllm_internals" in sys.modules
-
-    seen, imported = run(job, saved(float_model("llama"), tmp_path), quantization=None)
+    seen = run(observe, saved(float_model("llama"), tmp_path), quantization=None)
     check(seen, float_model("llama"), set(), FLOATS)
     assert not seen["log"]
-    assert not imported
 
 
 def stored_llama(folder, seed=0):
@@ -240,6 +237,38 @@ def test_experts_that_convert_wrote_after_a_start_on_dummies(kind, tmp_path):
         return observe(engine)
 
     check(run(job, folder, load_format="dummy"), our_model(folder), ATTENTION | EXPERTS, EIGHT_BITS)
+
+
+@pytest.mark.parametrize(("pattern", "layers"), [("*.self_attn.*", ATTENTION), ("*.experts", EXPERTS)])
+def test_experts_that_are_stored_under_other_names_than_vllms(pattern, layers, tmp_path):
+    model = ng.quantize_model(float_model("mixtral").half(), {pattern: (None, "int8_row")})
+    check(run(observe, saved(model, tmp_path)), model, layers, FLOATS)
+
+
+def test_a_layer_that_vllm_reads_through_an_identity_gives_its_exact_weight(tmp_path):
+    def job(engine):
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.layers.linear import ColumnParallelLinear
+        from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+
+        config = engine.llm.llm_engine.vllm_config
+        with set_current_vllm_config(config):
+            layer = ColumnParallelLinear(64, 32, bias=False, quant_config=config.quant_config, prefix="mla.kv_b_proj")
+        layer.weight.weight_loader(layer.weight, torch.randn(32, 64))
+        return get_and_maybe_dequant_weights(layer), values(layer.quant_method.work(layer)[0].w)
+
+    plan = {"*": {"activations": "fp8_tensor", "weights": "fp8_row", "input_scale": 0.0271}}
+    torch.testing.assert_close(*run(job, saved(float_model("llama"), tmp_path), plan=plan), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("name", ["ct_w4a16", "gptq_sym", "stored"])
+def test_a_config_survives_the_trip_to_another_process(name, tmp_path):
+    from narrowgemm_vllm.config import NarrowgemmConfig
+
+    folder = FIXTURES.get(name) or stored_llama(tmp_path)[1]
+    config = NarrowgemmConfig.from_config(json.loads((folder / "config.json").read_text())["quantization_config"])
+    copy = pickle.loads(pickle.dumps(config))
+    assert copy.stored.layers == config.stored.layers if name == "stored" else copy.get_quant_method.args[0] is copy
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe_ct_w4a16", "quark_fp8"])

@@ -9,10 +9,10 @@ import multiprocessing
 import os
 import random
 import warnings
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from tqdm import tqdm
@@ -36,9 +36,6 @@ class Work(Protocol):
     def device(self) -> torch.device: ...
 
     def __iter__(self) -> Iterator[Any]: ...
-
-    @classmethod
-    def _make(cls, fields: Iterable[Any], /) -> Self: ...
 
     def calls(self, tokens: int) -> Sequence[Call]:
         """Their records, which need no values."""
@@ -99,7 +96,7 @@ def _distinct_jobs(work: Sequence[Work]) -> list[_Job]:
         if real.device == _META:
             raise ValueError("a weight is on the meta device; load it first")
         traits: list[Any] = []
-        on_meta, settings = real._make([_on_meta(field, traits) for field in real]), _OnTarget(*current_settings())
+        on_meta, settings = type(real)(*[_on_meta(field, traits) for field in real]), _OnTarget(*current_settings())
         settings.gpu = current_settings().target_for(real.device)
         jobs.setdefault(tuple(traits), _Job(real, on_meta, settings))
     return list(jobs.values())
@@ -164,5 +161,5 @@ def compile_for(work: Sequence[Work], max_tokens: int, *, sharers: int = 1, prog
     jobs = [job for job in jobs if job.settings.gpu.name is not None and job.settings.backend != "reference"]
     sightings = _compile_apart(jobs, max_tokens, sharers, progress) if jobs else []
     with torch.no_grad():
-        for job, tokens in sorted({(each.job, each.tokens) for each in sightings}):
-            jobs[job].real.run(tokens)
+        for index, tokens in sorted({(each.job, each.tokens) for each in sightings}):
+            jobs[index].real.run(tokens)

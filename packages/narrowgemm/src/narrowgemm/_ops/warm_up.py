@@ -10,6 +10,9 @@ from narrowgemm_formats import Format
 from .._tensor.dtypes import FLOATS, either
 from .._tensor.experts import Experts
 from .._tensor.qtensor import QTensor, unwrapped
+from ..nn import Experts as ExpertsLayer
+from ..nn import RowParallelLinear
+from ..nn._linear import BaseLinear
 from . import arguments
 from .gemm import gemm_call
 from .library import Call
@@ -22,7 +25,10 @@ _Allocate = Callable[..., torch.Tensor]
 
 
 class LayerWork(NamedTuple):
-    """`linear` on contiguous tokens of `dtype`."""
+    """`linear` on contiguous tokens of `dtype`.
+
+    With `shared_scale`, each call's scale is found beforehand from the tokens' maxima, as the shards along K find it.
+    """
 
     w: QTensor
     bias: torch.Tensor | None
@@ -30,24 +36,33 @@ class LayerWork(NamedTuple):
     multiplier: torch.Tensor | None
     options: LinearOptions
     dtype: torch.dtype
+    shared_scale: bool = False
 
     @property
     def device(self) -> torch.device:
         return self.w.device
 
-    def _call(self, tokens: int, allocate: _Allocate) -> LinearCall:
+    def _scaling(self, tokens: int, allocate: _Allocate) -> list[QuantizeCall]:
+        if not self.shared_scale or (format := self.options.activations) is None:
+            return []
+        maxima = allocate(tokens, 1, dtype=torch.float32, device=self.device)
+        return [QuantizeCall(maxima.expand(tokens, 2), format, format.scale_rule(self.options.rounding))]
+
+    def _call(self, tokens: int, allocate: _Allocate, scales: Sequence[torch.Tensor]) -> LinearCall:
         k = self.w.shape[-1] * (1 if self.options.input_gate is None else 2)
         x = allocate(tokens, k, dtype=self.dtype, device=self.device)
-        return LinearCall(x, self.w, self.bias, self.input_scale, self.multiplier, self.options)
+        return LinearCall(x, self.w, self.bias, next(iter(scales), self.input_scale), self.multiplier, self.options)
 
     def calls(self, tokens: int) -> Sequence[Call]:
-        call = self._call(tokens, torch.empty)
+        scaling = self._scaling(tokens, torch.empty)
+        call = self._call(tokens, torch.empty, [each.unwritten(self.device).scale for each in scaling])
         if self.options.activations is None:  # torch applies the transforms
             call = call._replace(multiplier=None, options=self.options._replace(hadamard=None))
-        return [call]
+        return [*scaling, call]
 
     def run(self, tokens: int) -> None:
-        linear(*self._call(tokens, torch.zeros))
+        scales = [each.quantized(each.run()).scale for each in self._scaling(tokens, torch.zeros)]
+        linear(*self._call(tokens, torch.zeros, scales))
 
 
 class GemmWork(NamedTuple):
@@ -126,16 +141,21 @@ def _of_experts(
 
 
 def _of_model(model: torch.nn.Module, dtype: torch.dtype | None, top_k: int | None) -> Iterator[Work]:
-    from ..nn import Experts as ExpertsLayer
-    from ..nn._linear import BaseLinear
-
     for layer in model.modules():
         top_k = top_k or getattr(getattr(layer, "config", None), "num_experts_per_tok", None)
         if isinstance(layer, BaseLinear):
-            tensors = layer.bias, layer.input_scale, layer.input_multiplier
-            yield LayerWork(layer.weight.qtensor, *tensors, layer._options, dtype or layer.weight.dtype)
+            tensors, format = (layer.bias, layer.input_scale, layer.input_multiplier), layer.activations
+            work = LayerWork(layer.weight.qtensor, *tensors, layer._options, dtype or layer.weight.dtype)
+            if isinstance(layer, RowParallelLinear):  # its partial sums are float32, and the bias follows them
+                shared = layer.input_scale is None and format is not None and format.block[1] is None
+                options = work.options._replace(out_dtype=torch.float32)
+                work = work._replace(bias=None, options=options, shared_scale=shared)
+            yield work
         elif isinstance(layer, ExpertsLayer):
-            modes = {"fast_accum": layer.scheme.fast_accum, "batch_invariant": layer.scheme.batch_invariant}
+            modes: dict[str, Any] = {
+                "fast_accum": layer.scheme.fast_accum,
+                "batch_invariant": layer.scheme.batch_invariant,
+            }
             yield from _of_experts(layer.prepared, top_k, dtype or layer.down_proj.dtype, **modes)
 
 
