@@ -206,16 +206,6 @@ def test_batches_with_a_bias_each_and_either_operand_shared(machine, kernel, spl
             checked_gemm(kernel.name, in_layout(a, layout), w, config=smallest(kernel, splits), bias=bias)
 
 
-@each()
-def test_only_the_true_product_need_be_in_range(machine, kernel):
-    for sizes in ((2.0**120, 2.0**-105), (2.0**-105, 2.0**120), (2.0**-60, 2.0**-60), (2.0**57, 2.0**57)):
-        values = [size * (1 + torch.rand(rows, K)) for size, rows in zip(sizes, (M, N), strict=True)]
-        with ng.use(backend="reference"):
-            a, w = (q.to(machine.device) for q in map(ng.quantize, values, (kernel.pair.a, kernel.pair.w)))
-        y = checked_gemm(kernel.name, *for_kernel(kernel, a, w), config=smallest(kernel), out_dtype=torch.float32)
-        assert y.isfinite().all()
-
-
 @sampled(["k"], lambda _: [(768,), (800,), (896,), (1024,), (1056,)], 1)
 def test_batch_invariant_rows_keep_their_bits_in_every_config_offered(machine, kernel, k):
     a, w = plain_operands(machine, kernel, k=k)

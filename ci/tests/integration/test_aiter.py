@@ -301,6 +301,7 @@ def check_quantizers(device):
     data, scale = aiter.per_group_quant_hip(x, quant_dtype=FP8)
     assert same_bytes(data, vectors["aiter_group128_e4m3fn_q"])
     assert torch.equal(scale.cpu(), vectors["aiter_group128_e4m3fn_scale"])
+    assert torch.equal(aiter.per_group_quant_hip(x, None, FP8, transpose_scale=True)[1], scale.T.reshape(scale.shape))
     vectors = golden("mxfp4_bf16")
     x = vectors["x"].to(device, torch.bfloat16)
     for name, quantizer in (
@@ -341,6 +342,11 @@ def test_the_mx_quantizer_takes_its_types_from_its_arguments():
     assert (data.dtype, scale.dtype) == (FP8, E8M0)
     assert same_bytes(data, expected.data)
     assert same_bytes(scale[:32], scales(expected)[:32])
+    expected = ng.quantize(x, "mxfp4", rounding="rceil", hadamard=32)
+    for shuffle in (False, True):
+        data, scale = aiter.per_1x32_f4_quant_hip(x, shuffle=shuffle, hadamard_rotate=True)
+        assert same_bytes(data, expected.data)
+        assert same_bytes(scale[:32], scales(expected)[:32] if shuffle else expected.scale)
 
 
 def test_the_quantizers_give_aiters_bytes():

@@ -19,7 +19,7 @@ Kind = Literal[
 
 @dataclass(eq=False)
 class Fault(Exception):
-    """The kernel did something that is wrong on a card, or whose result no public source settles.
+    """The kernel did something that is wrong on a GPU, or whose result no public source settles.
 
     `byte_range` counts from the first element of `argument`, or from the start of LDS. `line` is a line of the
     assembly, and `source` is "file:line" in the kernel's source.

@@ -83,7 +83,7 @@ class _Driver:
         return GPUTarget("hip", self._target.name, self._target.lanes)
 
     def get_current_device(self) -> str:
-        """Triton keys each kernel's handles by this, which keeps ours apart from a card's."""
+        """Triton keys each kernel's handles by this, which keeps ours apart from a GPU's."""
         return f"emulated-{self._target.name}"
 
     def get_current_stream(self, device: object = None) -> int:
@@ -153,7 +153,7 @@ def intercept(session: Session) -> Iterator[None]:
     with ExitStack() as undo:
 
         def autotune(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-            """Triton's record of choices ignores the target, and its copy on disk would be read on a real card."""
+            """Triton's record of choices ignores the target, and its copy on disk would be read on a real GPU."""
             if tuner not in choices:
                 choices[tuner] = {}
                 private = {"cache": choices[tuner], "cache_results": False, "do_bench": _run_once}
