@@ -155,3 +155,16 @@ def test_without_flydsl_another_kernel_serves_and_explain_says_why():
     backend, reason = python(program).split(maxsplit=1)
     assert backend in ("triton", "gluon")
     assert reason.startswith("it needs flydsl 0.4.1 or 0.5.0, which could not be imported")
+
+
+@pytest.mark.emulated
+def test_warming_up_leaves_nothing_to_compile(monkeypatch):
+    with emulate("gfx950", workgroups=[]), ng.use(backend="flydsl"):
+        w = ng.prepare(random_operand("mxfp4", (64, 256)), activations="mxfp8")
+        ng.warm_up(ng.nn.Linear(w, activations="mxfp8"), max_tokens=40, progress=False)
+        monkeypatch.setattr(launcher.Launch, "compile", None)
+        layer = ng.nn.Linear(w, activations="mxfp8")
+        with journal() as ran:
+            for tokens in (1, 32, 33, 40):
+                layer(torch.zeros(tokens, 256, dtype=torch.bfloat16))
+    assert [choice.kernel.backend for choice in ran[1::2]] == ["flydsl"] * 4

@@ -61,7 +61,8 @@ class Launch:
     def __call__(self, tensors: Tensors) -> None:
         device = tensors["out"].get_device()  # negative when emulated
         if device not in self._ready:
-            self.load(device, tensors)
+            key = self.code_key, device
+            self._ready[device] = _handles.get(key) or _handles.setdefault(key, self.compile(self.target))
         addresses = {pointer.name: tensors[pointer.name].data_ptr() for pointer in self.pointers if pointer}
         self.at(device, torch_internals.current_stream(device) if device >= 0 else 0, addresses)()
 
@@ -71,13 +72,15 @@ class Launch:
         launch = partial(self._ready[device], *pointers, *self.arguments, stream)
         return launch if device < 0 else partial(self._checked, device, launch, flydsl_internals.hip_runtime())
 
-    def load(self, device: int, tensors: Tensors) -> None:
-        """Find or compile the kernel for a device, without running it."""
-        key = self.target, self.variant, device
-        if key not in _handles:
-            with _compiling_for(self.target):
-                _handles.setdefault(key, flyc.compile(self._function(), *self._placeholders()))
-        self._ready[device] = _handles[key]
+    @property
+    def code_key(self) -> Hashable:
+        """Launches that share it run the same code."""
+        return self.target, self.variant
+
+    def compile(self, target: str) -> Any:
+        """FlyDSL's handle. Making it fills the cache on disk and touches no GPU."""
+        with _compiling_for(target):
+            return flyc.compile(self._function(), *self._placeholders())
 
     def assembly(self) -> str:
         with _compiling_for(self.target):
