@@ -7,10 +7,8 @@ from typing import NamedTuple
 import flydsl
 from tabulate import tabulate
 
-import narrowgemm as ng
 from benchmarks.gfx1250 import KERNEL
-from harness import random_operand
-from narrowgemm.backend import pin
+from harness import checked_gemm, random_operand
 from narrowgemm_emulator import emulate
 from narrowgemm_flydsl.configs import shipped
 
@@ -42,10 +40,11 @@ class Measured(NamedTuple):
 
 
 def measure(kernel, config):
-    """Counts from the compiler's assembly with bf16 output, and LDS figures from one emulated workgroup."""
+    """Counts from the compiler's assembly with bf16 output, and LDS figures from one emulated and checked workgroup."""
     [launch] = kernel.plan(problem_for(kernel, *PREFILL), config).launches
-    with emulate(kernel.pair.target) as run, pin(kernel.name, config):
-        ng.gemm(random_operand(kernel.pair.a, (8, config.k)), random_operand(kernel.pair.w, (8, config.k)))
+    a, w = (random_operand(format, (8, config.k)) for format in (kernel.pair.a, kernel.pair.w))
+    with emulate(kernel.pair.target) as run:
+        checked_gemm(kernel.name, a, w, config=config)
     executed = run.launches[-1].counts
     conflicts = None if executed.bank_conflicts is None else sum(executed.bank_conflicts.values())
     return Measured(count(launch.assembly()), executed.lds_bytes, conflicts)

@@ -95,6 +95,7 @@ def test_says_what_it_cannot_serve(kernel):
         return replace(good, a=good.a._replace(data=good.a.data._replace(**fields)))
 
     assert kernel.rejects(good) is None
+    assert kernel.rejects(replace(good, m=1 << 26, batch=1 << 17)) is None
     for reason, problem in (
         ("runs on", replace(good, target=Target("gfx942"))),
         ("multiplies", gemm_problem(good.target, "bf8_row", "mxfp4", 3, 64, 512)),

@@ -16,7 +16,7 @@ def output_tiles(problem: GemmProblem, config: Config) -> int:
 
 
 def split_of(k: int, config: Config) -> tuple[int, int]:
-    """The number of splits, none of them empty, and the tiles of K in each but perhaps the last."""
+    """The number of splits, none of them empty, and the K tiles in each but perhaps the last."""
     tiles = ceil_div(k, config.k)
     each = ceil_div(tiles, config.splits)
     return ceil_div(tiles, each), each

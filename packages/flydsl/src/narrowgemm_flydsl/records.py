@@ -56,10 +56,8 @@ class PreshuffledGemm(GemmKernel[Config]):
         if not all(map(_is_dense, preshuffled)):
             return "it needs preshuffled data and scales to be contiguous, and to start on a 16-byte boundary"
         columns = [view.strides[-1] * view.dtype.itemsize for view in (problem.epilogue.bias, problem.out) if view]
-        if (
-            max(partial_pitch(problem.n), *map(_row_bytes, (a.data, a.scale, w.data, w.scale)), *columns)
-            >= STRIDE_LIMIT
-        ):
+        rows = map(_row_bytes, (a.data, a.scale, w.data, w.scale))
+        if max(partial_pitch(problem.n), *rows, *columns) >= STRIDE_LIMIT:
             return f"it needs rows and strides of under {STRIDE_LIMIT >> 20} MiB"
         if a.scale.strides[2] * a.scale.shape[2] >= 1 << 30:
             return "it needs each row of a's scales to lie within 1 GiB"

@@ -24,9 +24,8 @@ def triton_rejects(minimum: str) -> Remediable | None:
     return None
 
 
-def portable_rejects(target: Target | str | None) -> str | None:
+def portable_rejects(target: Target) -> str | None:
     """Why the portable kernels cannot run on a target, if so."""
-    target = target if isinstance(target, Target) else Target.named(target)
     if target.name is None:
         return "the tensors are on the CPU and no target is set"
     oldest = _OLDEST_FOR_STRICT if target.strict else _OLDEST_FOR_GFX1250 if target.name == "gfx1250" else _OLDEST

@@ -39,11 +39,11 @@ def reduce(epilogue: EpilogueTraits, partials: Value, bias: Value, out: Value, s
     width = ceil_div(shape.n, REDUCTION_COLUMNS) * (4 * REDUCTION_COLUMNS)
     splits = Matrix(partials + start, shape.splits, width, shape.pitch).beyond(4 * first)
 
-    def add(split: Value, total: Value) -> Value:
+    def add(split: Value, acc: Value) -> Value:
         for index in range(_AT_ONCE):
             partial = splits.buffer().load(splits.offset(split + index, 4 * columns[0]), fx.Float32, len(columns))
-            total = (split + index < shape.splits).select(total + partial, total)
-        return total
+            acc = (split + index < shape.splits).select(acc + partial, acc)
+        return acc
 
     def vector(address: Value, stride: Value, size: int) -> Matrix:
         return Matrix(address, shape.n, fx.Uint32(size), stride).below(first)
@@ -52,8 +52,8 @@ def reduce(epilogue: EpilogueTraits, partials: Value, bias: Value, out: Value, s
     if epilogue.bias is not None:
         entries = vector(bias + fx.Uint64(batch) * shape.bias_batch, shape.bias_column, epilogue.bias.itemsize)
         biases = fx.Vector.from_elements([entries.entry(column, FLOATS[epilogue.bias]) for column in columns])
-    total = loop(shape.splits, _AT_ONCE, fx.Vector.filled(len(columns), -0.0, fx.Float32), add)  # keeps a zero's sign
-    y = finish(total, None if biases is None else biases.to(fx.Float32), epilogue)
+    acc = loop(shape.splits, _AT_ONCE, fx.Vector.filled(len(columns), -0.0, fx.Float32), add)  # keeps a zero's sign
+    y = finish(acc, None if biases is None else biases.to(fx.Float32), epilogue)
     address = out + fx.Uint64(batch) * shape.out_batch + fx.Uint64(row) * shape.out_row
     outputs = vector(address, shape.out_column, epilogue.out.itemsize)
     for column, value in zip(columns, y, strict=True):

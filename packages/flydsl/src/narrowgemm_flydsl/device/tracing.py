@@ -6,7 +6,6 @@ from typing import Any, TypeVar, cast, dataclass_transform
 import flydsl.expr as fx
 from flydsl.expr import rocdl
 from flydsl.expr.typing import as_dsl_value
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ..flydsl_internals import ir, scf
 
@@ -21,24 +20,38 @@ def struct(fields: type[Item]) -> type[Item]:
     return cast(type[Item], fx.struct(fields))
 
 
+def mapped(function: Callable[[Value], Any], nest: Any) -> Any:
+    """The same nest of lists, tuples and dicts, with `function` of each value in its place."""
+    if isinstance(nest, dict):
+        return {key: mapped(function, part) for key, part in nest.items()}
+    if isinstance(nest, list | tuple):
+        return getattr(nest, "_make", type(nest))([mapped(function, part) for part in nest])
+    return function(nest)
+
+
+def _leaves(nest: Any) -> list[Value]:
+    found: list[Value] = []
+    mapped(found.append, nest)
+    return found
+
+
 def loop(stop: Value, step: int, state: State, body: Callable[[Value, State], State]) -> State:
     """`state = body(i, state)` for i in `range(0, stop, step)`, as a loop on the device that runs at least once.
 
     The state is any nest of lists, tuples and dicts of values.
     """
-    leaves, nesting = tree_flatten(state)
-    exemplars = [fx.Uint32(0), *leaves]
+    nesting, exemplars = state, [fx.Uint32(0), *_leaves(state)]
 
     def rebuilt(values: Sequence[Value]) -> tuple[Value, State]:
-        index, *rest = (as_dsl_value(value, like) for value, like in zip(values, exemplars, strict=True))
-        return index, tree_unflatten(rest, nesting)
+        typed = (as_dsl_value(value, like) for value, like in zip(values, exemplars, strict=True))
+        return next(typed), mapped(lambda _: next(typed), nesting)
 
     initial = [value.ir_value() for value in exemplars]
     types = [value.type for value in initial]
     operation = scf.WhileOp(types, initial)
     with ir.InsertionPoint(work := operation.before.blocks.append(*types)):
         index, state = rebuilt(work.arguments)
-        following = [index + step, *tree_leaves(body(index, state))]
+        following = [index + step, *_leaves(body(index, state))]
         scf.ConditionOp((following[0] < stop).ir_value(), [value.ir_value() for value in following])
     with ir.InsertionPoint(repeat := operation.after.blocks.append(*types)):
         scf.YieldOp(repeat.arguments)

@@ -25,7 +25,7 @@ class Strides:
 
 @struct
 class Shape:
-    """`split_tiles` tiles of K go to each split, whose outputs lie `split_stride` bytes apart."""
+    """`split_tiles` K tiles go to each split, whose outputs lie `split_stride` bytes apart."""
 
     m: fx.Uint32
     n: fx.Uint32

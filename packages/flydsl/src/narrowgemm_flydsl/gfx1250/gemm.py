@@ -2,7 +2,7 @@
 
 A wave's outputs are four quadrants, taken in the order top left, top right, bottom left, bottom right. Each quadrant
 frees or has yet to need one half of one operand, and reads that half from LDS while it multiplies. So every register
-is reloaded in place, and one barrier for each tile of K says both that a stage is free and that the next is full.
+is reloaded in place, and one barrier for each K tile says both that a stage is free and that the next is full.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 
 import flydsl.expr as fx
 from flydsl.expr import rocdl
-from torch.utils._pytree import tree_map
 
 from ..device.epilogue import Epilogue, as_mx_scale, column_table_bytes
 from ..device.memory import lds_load, lds_store
-from ..device.tracing import Value, keep_order, least, loop, share
+from ..device.tracing import Value, keep_order, least, loop, mapped, share
 from ..device.work import Work
 from ..variants import CHUNK, FRAGMENT, RUN, SLICE, Variant, is_mx
 from . import tdm, wmma
@@ -142,7 +141,7 @@ class _MainLoop:
         tdm.wait(self.config.buffers - 2)
         rocdl.s_barrier_signal(_WORKGROUP_BARRIER)
         distance = self.pipeline.to_next(place.stage)
-        moved: _Place = tree_map(lambda address: address + distance, place)
+        moved: _Place = mapped(lambda address: address + distance, place)
         return moved
 
     def refill(self, turn: Value, stage: Value) -> None:

@@ -61,7 +61,7 @@ def stage_bytes(variant: Variant) -> int:
 class Pipeline:
     """Each wave has one stream of its own: a region, or half of one. Its descriptor is chosen once, before the loop.
 
-    A ragged last tile of K is taken first, and by ordinary loads, so the loop has no case for it.
+    A ragged last K tile is taken first, and by ordinary loads, so the loop has no case for it.
     """
 
     def __init__(self, work: Work) -> None:

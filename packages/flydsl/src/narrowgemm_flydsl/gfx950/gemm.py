@@ -83,7 +83,10 @@ class _MainLoop:
         return [*copies, rocdl.asyncmark, *self.w.loads(position, weights)]
 
     def wait_for_next_tile(self) -> None:
-        """Past the barrier every wave has also read the last of the current tile, whose stage is then free."""
+        """Past the barrier every wave has also read the last of the current tile, whose stage is then free.
+
+        A partition of one wave shares nothing, and needs no barrier.
+        """
         rocdl.wait_asyncmark(self.config.buffers - 2)
         if self.config.partition_waves > 1:
             fx.barrier()
@@ -154,9 +157,7 @@ def gemm(work: Work) -> None:
     main = _MainLoop(work)
     acc = loop(work.most_tiles, config.buffers, main.start(epilogue), main.multiply_pipeline).acc
     row_scales = work.row_scales(work.stored_rows())  # again, so that they hold no registers during the loop
-    if config.waves_k > 1:
-        rocdl.wait_asyncmark(0)
-        acc = added(work, acc)
+    rocdl.wait_asyncmark(0)  # copies past the last tile must land before the LDS has another use
+    acc = added(work, acc) if config.waves_k > 1 else acc
     runs = [list(map(_run_of_eight, row[0::2], row[1::2])) for row in acc]
-    rocdl.wait_asyncmark(0)  # copies past the last tile must land before the LDS passes to another workgroup
     epilogue.store(runs, row_scales, work.lane_group % 2 * FRAGMENT + work.lane_group // 2 * 8)

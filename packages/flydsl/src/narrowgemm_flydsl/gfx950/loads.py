@@ -1,4 +1,4 @@
-"""How each operand of a tile of K reaches a wave."""
+"""How each operand of a K tile reaches a wave."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ def _stage_address(work: Work, stage: int) -> Value:
 
 
 class Position(NamedTuple):
-    """A tile of K. One that is not `wanted` reads as zeros and costs no traffic; only a `last` one can be ragged."""
+    """A K tile. One that is not `wanted` reads as zeros and costs no traffic; only a `last` one can be ragged."""
 
     tile: Value
     wanted: Value = None

@@ -27,11 +27,11 @@ def exchange_bytes(config: Config) -> int:
 
 
 def added(work: Work, acc: list[list[Value]]) -> list[list[Value]]:
-    """The totals for `work.stored_rows()`. In each round every wave writes a row of fragments for each partition.
+    """The accumulators of `work.stored_rows()`. In each round every wave writes a row of fragments for each partition.
 
     They take the place of the pipelines, so the wave's copies into those must have landed.
     """
-    config, totals = work.variant.config, []
+    config, finished = work.variant.config, []
     mine, partition_bytes = (
         work.wave * _wave_bytes(config) + work.lane * CHUNK,
         config.partition_waves * _wave_bytes(config),
@@ -45,7 +45,7 @@ def added(work: Work, acc: list[list[Value]]) -> list[list[Value]]:
         row = mine + work.partition % len(rows) * _row_bytes(config)
         sources = [row + partition * partition_bytes for partition in range(config.waves_k)]
         offsets = range(0, _row_bytes(config), _FRAGMENT_BYTES)
-        totals.append(
+        finished.append(
             [reduce(operator.add, [lds_load(at, offset, fx.Float32, 4) for at in sources]) for offset in offsets]
         )
-    return totals
+    return finished
