@@ -174,6 +174,45 @@ def test_a_compiled_call_has_eagers_bits_and_sees_a_new_weight(front, backend):
     assert torch.equal(compiled(*arguments), ng.gemm(a, w))
 
 
+def block_layer(x, w, w_scale):
+    data, scale = aiter.per_group_quant_hip(x, quant_dtype=FP8, transpose_scale=True)
+    return aiter.gemm_a8w8_blockscale_bpreshuffle(data, w, scale, w_scale)
+
+
+def token_layer(x, w, w_scale):
+    data, scale = torch.empty_like(x, dtype=FP8), x.new_empty(x.shape[0], 1)
+    aiter.dynamic_per_token_scaled_quant(data, x, scale)
+    return aiter.gemm_a8w8_bpreshuffle(data, w, scale, w_scale)
+
+
+def plain_mxfp4_layer(x, w, w_scale):
+    data, scale = aiter.dynamic_mxfp4_quant(x)
+    return aiter.gemm_afp4wfp4(data, w, scale, w_scale)
+
+
+def shuffled_mxfp4_layer(x, w, w_scale):
+    data, scale = aiter.dynamic_mxfp4_quant(x, shuffle=True)
+    return aiter.gemm_a4w4(data, w, scale, w_scale)
+
+
+@pytest.mark.parametrize(
+    ("layer", "front"),
+    [
+        (block_layer, "gemm_a8w8_blockscale_bpreshuffle"),
+        (token_layer, "gemm_a8w8_bpreshuffle"),
+        (plain_mxfp4_layer, "gemm_afp4wfp4"),
+        (shuffled_mxfp4_layer, "gemm_a4w4"),
+    ],
+)
+def test_a_whole_layer_is_right_eager_and_compiled_even_with_no_rows(layer, front):
+    a, w, (_, data, _, scale, *_) = random_case(front)
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    for call, m in ((layer, 0), (layer, 1), (layer, 5), (compiled, 5), (compiled, 40)):
+        x = torch.randn(m, K) * torch.rand(m, 1)
+        assert torch.equal(call(x, data, scale), ng.gemm(ng.quantize(x, a.format), w))
+
+
 @on("sm90")
 @pytest.mark.parametrize("front", ["gemm_a8w8_bpreshuffle", "gemm_a4w4"])
 def test_a_preshuffled_call_replays_in_a_cuda_graph(machine, front):

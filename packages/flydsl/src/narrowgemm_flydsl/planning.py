@@ -64,7 +64,8 @@ class _Planner:
         tiled = dense_operand(self.pair.a, (matrices, problem.m, problem.k), layout).scale
         assert tiled
         width = SCALE_ROWS * tiled.shape[2]
-        shape = Scales(problem.m, a.scale.shape[2], *a.scale.strides, tiled.strides[0], width)
+        batch_stride, row_stride, column_stride = a.scale.strides
+        shape = Scales(problem.m, a.scale.shape[2], batch_stride, row_stride, column_stride, tiled.strides[0], width)
         grid = kernels.Grid(ceil_div(problem.m, SCALE_ROWS), ceil_div(width, 4 * HELPER_THREADS), matrices)
         self.add(problem, kernels.scale_shuffle, LAYOUTS[layout].scale, ("a_scale", "tiled_scale"), shape, grid)
         self.reserve("tiled_scale", tiled.span_bytes)

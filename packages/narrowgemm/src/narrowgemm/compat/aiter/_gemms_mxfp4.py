@@ -14,7 +14,7 @@ from ._orders import SCALE_TILES, TILES, check_order
 _FEWEST_SHUFFLED_ROWS = 32  # below this, `gemm_afp4wfp4_preshuffle` takes plain scales for its activations
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@torch.compiler.assume_constant_result
 def _target(device: torch.device) -> str | None:
     return current_settings().target_for(device).name
 

@@ -183,16 +183,16 @@ def per_group_quant_hip(
     only("group_size", group_size, *_GROUP_SIZES)
     only("scale_type", scale_type, torch.float32, fp8_e8m0)
     if scale_type == torch.float32:
-        format, options = _float_scaled("quant_dtype", quant_dtype, (1, group_size)), {}
+        format, rounding = _float_scaled("quant_dtype", quant_dtype, (1, group_size)), None
     else:
         only("quant_dtype", quant_dtype, fp8)
-        format, options = _E8M0_SCALED[group_size], {"rounding": "rceil"}
+        format, rounding = _E8M0_SCALED[group_size], "rceil"
         if group_size == 32:
-            return _mx(x, format, transpose_scale, **options)
+            return _mx(x, format, transpose_scale, rounding=rounding)
     if not transpose_scale:
-        q = _encode(x, format, **options)
+        q = _encode(x, format, rounding=rounding)
         return marked(q.data, PLAIN), marked(q.scale.view(scale_type), PLAIN)
-    q = _column_major(tensor("x", x).reshape(x.shape[:-1].numel(), x.shape[-1]), format, quant_dtype, **options)
+    q = _column_major(torch.atleast_2d(tensor("x", x)).flatten(0, -2), format, quant_dtype, rounding=rounding)
     return q.data.view(x.shape), marked(q.scale.T.view(format.scale_shape(x.shape)).view(scale_type), TRANSPOSED)
 
 
