@@ -17,6 +17,7 @@ N = K = 4096
 ON_THE_HOST = {
     *("alias", "as_strided", "detach", "expand", "narrow", "numpy_T", "permute", "reshape", "select", "slice", "t"),
     *("transpose", "unsqueeze", "view", "empty", "empty_strided", "new_empty", "empty_like", "to"),
+    *("atleast_2d", "flatten"),
 }
 
 
@@ -72,7 +73,7 @@ PATHS = {
 }
 
 
-@pytest.mark.parametrize("m", [16, *(pytest.param(m, marks=pytest.mark.exhaustive) for m in (1, 64, 2048))])
+@pytest.mark.parametrize("m", [5, *(pytest.param(m, marks=pytest.mark.exhaustive) for m in (1, 16, 64, 2048))])
 @pytest.mark.parametrize("path", PATHS)
 def test_a_layer_is_one_quantizer_and_one_tuned_gemm(path, m):
     x = torch.empty(m, K, dtype=dtypes.bf16)

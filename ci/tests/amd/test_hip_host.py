@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,11 +15,12 @@ import torch
 import triton
 
 import narrowgemm as ng
+from counts import count
 from harness import gemm_problem, random_operand
 from narrowgemm._cli import main
 from narrowgemm._dispatch import program, settings
 from narrowgemm._ops.library import forget_calls
-from narrowgemm.backend import Remediable, Target
+from narrowgemm.backend import Remediable, Target, kernels
 from narrowgemm.backend.targets import device_target
 from narrowgemm_flydsl import flydsl_internals
 from narrowgemm_flydsl.records import BACKEND
@@ -41,20 +43,19 @@ def fresh_toolchains():
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(
-    ("architecture", "kernels"),
+    ("architecture", "names"),
     [
         pytest.param("gfx950", ["flydsl.gfx950.a8w4", "gluon.gfx950.a8w8"], marks=pytest.mark.older_amd),
         pytest.param("gfx1250", ["flydsl.gfx1250.a8w8", "gluon.gfx1250.a8w8"]),
         pytest.param("gfx950", ["triton.gemm"], marks=pytest.mark.exhaustive),
     ],
 )
-def test_first_launch_relaunch_streams_other_devices_and_failures(architecture, kernels, tmp_path):
+def test_first_launch_relaunch_streams_other_devices_and_failures(architecture, names, tmp_path):
     script = Path(__file__).with_name("mock_hip") / "calls.py"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, script, architecture, tmp_path, *kernels]
+    command = [sys.executable, script, architecture, tmp_path, *names]
     assert (
-        subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout.split()
-        == kernels
+        subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout.split() == names
     )
 
 
@@ -77,6 +78,22 @@ def test_the_first_stepping_is_known_under_either_name(monkeypatch, name, revisi
     monkeypatch.setattr(ctypes, "CDLL", lambda path: SimpleNamespace(hipDeviceGetAttribute=attribute))
     found = device_target.__wrapped__(torch.device("cuda", 0))
     assert (found, str(found), found.unsupported) == (expected, name, None)
+
+
+@pytest.mark.parametrize(
+    ("format", "m"),
+    [
+        ("mxfp4", 4096),
+        *(pytest.param(*case, marks=pytest.mark.exhaustive) for case in (("mxfp4", 8), ("fp8_row", 4096))),
+    ],
+)
+def test_the_general_kernel_has_no_instruction_that_the_first_stepping_lacks(format, m):
+    """Under the name gfx1250 the compiler does not know the stepping. The tuned kernels have tests of their own."""
+    problem = gemm_problem("gfx1250", format, format, m, 4096, 512)
+    problem = replace(problem, target=problem.target._replace(first_stepping=True))
+    kernel = next(kernel for kernel in kernels() if kernel.name == "triton.gemm")
+    [launch] = kernel.plan(problem, kernel.configs(problem)[0]).launches
+    assert count(launch.compile("gfx1250").asm["amdgcn"]).matrix_opcodes == {"v_wmma_scale_f32_16x16x128_f8f6f4"}
 
 
 @pytest.mark.parametrize("name", ["gfx942", "gfx90a", "gfx1201", "sm80"])

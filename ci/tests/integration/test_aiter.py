@@ -208,7 +208,7 @@ def test_a_whole_layer_is_right_eager_and_compiled_even_with_no_rows(layer, fron
     a, w, (_, data, _, scale, *_) = random_case(front)
     torch.compiler.reset()
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
-    for call, m in ((layer, 0), (layer, 1), (layer, 5), (compiled, 5), (compiled, 40)):
+    for call, m in ((layer, 0), (layer, 1), (layer, 8), (compiled, 5), (compiled, 40)):
         x = torch.randn(m, K) * torch.rand(m, 1)
         assert torch.equal(call(x, data, scale), ng.gemm(ng.quantize(x, a.format), w))
 
@@ -354,7 +354,7 @@ def check_quantizers(device):
         tiled, written = quantizer(x, shuffle=True)[1], len(x) + -len(x) % 32
         assert tiled.shape == aiter.e8m0_shuffle(scale).shape
         assert same_bytes(tiled[:written], aiter.e8m0_shuffle(scale)[:written])
-    assert aiter.dynamic_mxfp4_quant(x)[1].stride() == (1, len(x))
+    assert aiter.dynamic_mxfp4_quant(x[:8])[1].stride() == (1, 8)
 
 
 @pytest.mark.parametrize("dtype", [FP8, torch.int8])

@@ -239,11 +239,14 @@ def per_1x32_f4_quant_hip(
 
 
 def dynamic_mxfp4_quant(x: Tensor, scaling_mode: str = "even", shuffle: bool = False) -> Pair:
-    """MXFP4 by the even rule: uint8, with column-major scales. With `shuffle`, as `per_1x32_f4_quant_hip` gives."""
+    """MXFP4 by the even rule, as uint8. With `shuffle`, as `per_1x32_f4_quant_hip` gives it."""
     only("scaling_mode", scaling_mode, "even")
     if shuffle:
         return _mx(x, FORMATS["mxfp4"], shuffle, rounding="even")
-    q = _column_major(matrix("x", x), FORMATS["mxfp4"], torch.uint8, rounding="even")
+    if matrix("x", x).shape[0] % 4:  # the GEMMs load column-major scales by words, and would copy these first
+        q = quantize(x, "mxfp4", rounding="even")
+    else:
+        q = _column_major(x, FORMATS["mxfp4"], torch.uint8, rounding="even")
     return marked(q.data, PLAIN), marked(q.scale, PLAIN)
 
 
