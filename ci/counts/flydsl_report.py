@@ -68,7 +68,9 @@ def decode(kernel):
     counts = count(next(launch for launch in launches if hasattr(launch.variant, "config")).assembly())
     barriers = len(counts.opcodes("s_barrier")) - len(counts.opcodes("s_barrier_wait"))
     k_per_trip = config.k * (config.buffers if kernel.pair.target == "gfx950" else 1)
-    non_temporal = sum(bool(re.search(r" nt\b|TH_LOAD_NT", instruction)) for instruction in counts.main_loop)
+    # On gfx1250 the waves that load weights do so in a branch, which may lie outside the shortest trip round the loop.
+    with_branches = max((loop for loop in counts.loops if set(counts.main_loop) <= set(loop)), key=len)
+    non_temporal = sum(bool(re.search(r" nt\b|TH_LOAD_NT", instruction)) for instruction in with_branches)
     return Decode(
         config, len(launches), k_per_trip // barriers if barriers else None, non_temporal, counts.scalar_spills
     )
@@ -130,7 +132,7 @@ A main loop with a dash has no barrier. The non-temporal loads are those in the 
 ## Every shipped config
 
 A drain is a wait in the main loop that leaves no global load in flight. LDS bytes and the bank conflicts of LDS reads
-are emulated; there is no public model of gfx1250's banks.
+are emulated, for 8 rows with plain scales; there is no public model of gfx1250's banks.
 
 {_config_table(measured)}
 
