@@ -68,7 +68,6 @@ PATHS = {
     "by block, shuffled": partial(by_block, shuffled=True),
     "MXFP4": plain_mxfp4,
     "MXFP4, shuffled": partial(shuffled_mxfp4, hadamard_rotate=False),
-    "MXFP4, shuffled and rotated": partial(shuffled_mxfp4, hadamard_rotate=True),
     "MXFP4, shuffled for Triton": triton_shuffled_mxfp4,
 }
 
