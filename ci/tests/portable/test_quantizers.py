@@ -6,7 +6,8 @@ import torch
 import narrowgemm as ng
 from harness import MACHINES, checked_quantize, guarded_operand, on, quantize_problem
 from harness.inputs import every_16_bit_value, special_rows, tie_rows, ties
-from narrowgemm.backend import kernels, pin
+from narrowgemm._tensor.qtensor import in_layout
+from narrowgemm.backend import journal, kernels, pin
 from narrowgemm.testing import check_quantized
 from narrowgemm_formats import FORMATS, ROUNDINGS
 
@@ -36,6 +37,14 @@ def test_ties_and_special_groups(machine, format):
     finite = tie_rows(ng.Format.of(format).element, K)
     for x in (finite, finite[:8], special_rows(K), torch.zeros(2, K)):
         checked_quantize(kernel_for(format), x.to(machine.device), format)
+
+
+@MACHINES
+@pytest.mark.parametrize("format", ["int4:e4m3fn:1x16", "int4:e5m2:1x16", "nvfp4"])
+def test_every_16_bit_maximum_under_fp8_scales(machine, format):
+    sizes = torch.arange(0, 1 << 15, 1 if machine.device == "cuda" else 7).to(torch.int16).view(torch.float16)
+    x = torch.nn.functional.pad(sizes, (0, -len(sizes) % 32))[:, None] * torch.linspace(-1, 1, 16).half()
+    checked_quantize(GROUPS, x.view(-1, K).to(machine.device), format)
 
 
 @MACHINES
@@ -115,6 +124,16 @@ def test_rows_too_long_for_registers_take_the_general_kernel(machine):
 def test_a_tiled_layout_is_made_from_the_plain_one(machine):
     q = checked_quantize(GROUPS, torch.randn(37, K).to(machine.device), "mxfp4", layout="aiter_gfx950")
     assert q.layout == "aiter_gfx950"
+
+
+@MACHINES
+@pytest.mark.parametrize("layout", ["aiter_gfx950_scales", "aiter_gfx1250_scales"])
+def test_tiled_scales_are_written_in_place_with_their_padding(machine, layout):
+    x = torch.randn(2, 37, 290, dtype=torch.bfloat16).to(machine.device)
+    with journal() as ran:
+        q = checked_quantize(GROUPS, x, "mxfp4", layout=layout)
+    assert ran[0].problem.out.layout == layout
+    assert torch.equal(q.scale, in_layout(q.plain(), layout).scale)
 
 
 @on("sm90")

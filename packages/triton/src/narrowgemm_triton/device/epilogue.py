@@ -4,9 +4,17 @@ import math
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
+
+from .nvidia import logistic2
 
 _SILU_RATE = tl.constexpr(-math.log2(math.e))
 _GELU_RATE = tl.constexpr(-math.log2(math.e) * 2 * math.sqrt(2 / math.pi))
+
+
+@triton.jit
+def _times_logistic2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return y * logistic2(x) if is_cuda() else y / (1 + tl.exp2(x))
 
 
 @triton.jit
@@ -14,9 +22,9 @@ def activate(y: tl.tensor, ACTIVATION: tl.constexpr, ALPHA: tl.constexpr = 1.0) 
     if ACTIVATION == "relu":
         y = tl.where(y < 0, 0.0, y)
     elif ACTIVATION == "silu":
-        y = y / (1 + tl.exp2(y * (ALPHA * _SILU_RATE)))
+        y = _times_logistic2(y, y * (ALPHA * _SILU_RATE))
     elif ACTIVATION == "gelu_tanh":
-        y = y / (1 + tl.exp2(y * tl.fma(y * y, 0.044715 * _GELU_RATE, _GELU_RATE)))
+        y = _times_logistic2(y, y * tl.fma(y * y, 0.044715 * _GELU_RATE, _GELU_RATE))
     return y
 
 

@@ -20,6 +20,20 @@ def is_finite(size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _nearest_fp8(size: tl.tensor, TYPE: tl.constexpr) -> tl.tuple:
+    """The int32 code nearest to a positive value in the type's range, and that code's value.
+
+    NVIDIA's conversion will not do: Triton 3.6's ptxas reads its result too early if byte arithmetic follows.
+    """
+    MANTISSA: tl.constexpr = 3 if TYPE == "e4m3fn" else 2
+    SMALLEST_NORMAL: tl.constexpr = (121 if TYPE == "e4m3fn" else 113) << 23
+    power = tl.maximum(size.to(tl.int32, bitcast=True) & 0x7F800000, SMALLEST_NORMAL)
+    rounder = (power + ((23 - MANTISSA) << 23)).to(tl.float32, bitcast=True)
+    steps = (size + rounder).to(tl.int32, bitcast=True) & 31
+    return ((power - SMALLEST_NORMAL) >> (23 - MANTISSA)) + steps, (size + rounder) - rounder
+
+
+@triton.jit
 def choose_scale(maximum: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """The stored bits of the scale for each largest magnitude, or with a zero point for half of each range."""
     if FORMAT.scale == "e8m0":
@@ -28,9 +42,13 @@ def choose_scale(maximum: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     else:
         exact = tl.maximum(tl.div_rn(maximum, FORMAT.largest + 0.5 * FORMAT.zero_point), _SMALLEST_NORMAL)
         exact = tl.where(maximum == 0, 1.0, tl.minimum(exact, FORMAT.largest_scale))
-        codes = encode(exact, FORMAT.scale)
-        if FORMAT.scale != "float32":
-            codes += (decode(codes, FORMAT.scale) < exact).to(codes.dtype)
+        if FORMAT.scale == "e4m3fn" or FORMAT.scale == "e5m2":
+            codes, nearest = _nearest_fp8(exact, FORMAT.scale)
+            codes = (codes + (nearest < exact)).to(tl.uint8)
+        else:
+            codes = encode(exact, FORMAT.scale)
+            if FORMAT.scale != "float32":
+                codes += (decode(codes, FORMAT.scale) < exact).to(codes.dtype)
         codes = tl.where(is_finite(maximum), codes, (1 << (codes.dtype.primitive_bitwidth - 1)) - 1)
     return codes
 
@@ -38,7 +56,9 @@ def choose_scale(maximum: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 @triton.jit
 def choose_nvfp4_scale(maximum: tl.tensor, global_scale: tl.tensor) -> tl.tensor:
     exact = tl.minimum(tl.maximum(tl.div_rn(maximum, 6 * global_scale), 2.0**-9), 448.0)
-    return tl.where(is_finite(maximum), encode(tl.where(maximum == 0, 1.0, exact), "e4m3fn"), 0x7F).to(tl.uint8)
+    return tl.where(is_finite(maximum), _nearest_fp8(tl.where(maximum == 0, 1.0, exact), "e4m3fn")[0], 0x7F).to(
+        tl.uint8
+    )
 
 
 @triton.jit

@@ -28,6 +28,9 @@ class Sort:
     warps: int
 
 
+_AT_ONCE = (Sort(256, 8, 256, 1), Sort(1024, 8, 1024, 2), Sort(2048, 16, 2048, 4))
+
+
 class Route(RouteKernel[Sort]):
     name = "triton.route"
     backend = "triton"
@@ -41,9 +44,10 @@ class Route(RouteKernel[Sort]):
     def configs(self, problem: RouteProblem) -> Sequence[Sort]:
         # A chunk as long as the experts are many keeps the scratch within a few words for each slot.
         chunk = min(max(power_of_two_above(problem.experts), 256), _LONGEST_CHUNK)
-        chunked, whole = Sort(chunk, 32, 256, 1), Sort(_LONGEST_CHUNK, 16, 2048, 8)
+        chunked = Sort(chunk, 16, 256, 1)
         count = math.prod(problem.slots.ids.shape)
-        return [chunked] if count > whole.chunk else [Sort(256, 8, 256, 1)] if count <= 256 else [whole, chunked]
+        at_once = [sort for sort in _AT_ONCE if count <= sort.chunk][:1]
+        return at_once + [chunked] * (count > chunk or not at_once)
 
     def plan(self, problem: RouteProblem, config: Sort) -> Plan:
         from ..device.pdl import dependent_launch

@@ -4,12 +4,14 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.target_info import is_cuda
+from triton.language.target_info import cuda_capability_geq, is_cuda
 
 from ..device.elements import decode, encode, encode_e2m1, pack_nibbles, round_to_integer
+from ..device.nvidia import bfloat16_to_mxfp4
 from ..device.scaling import choose_nvfp4_scale, choose_scale, divide, is_finite, larger
 from ..device.tiles import addresses
-from .windows import Window, groups
+from .prologue import rounded
+from .windows import Window, groups, within
 
 
 class Output(NamedTuple):
@@ -67,7 +69,7 @@ def choose_scales(maxima: tl.tuple, global_scale: tl.tensor, FORMAT: tl.constexp
 @triton.jit
 def load_scales(out: Output, window: Window, FORMAT: tl.constexpr, RUN: tl.constexpr, GROUP: tl.constexpr) -> Scales:
     if FORMAT.block_columns == 0:  # every thread of a row then shares one load and one reciprocal
-        window = Window(window.matrix, window.rows, window.real, tl.zeros((), tl.int64), window.K)
+        window = Window(window.matrix, window.rows, window.real, tl.zeros((), tl.int64), window.K, window.whole)
     entries, exist = groups(out.scale, window, RUN, GROUP, FORMAT.block_rows, FORMAT.block_columns)
     codes, zero_point = tl.load(entries, exist, 0), tl.zeros(exist.shape, tl.int8)
     if FORMAT.zero_point:
@@ -89,6 +91,23 @@ def store_scales(out: Output, window: Window, scales: Scales, FORMAT: tl.constex
     if FORMAT.zero_point:
         entries = groups(out.zero_point, window, RUN, GROUP, FORMAT.block_rows, FORMAT.block_columns)[0]
         tl.store(entries, scales.zero_point, exist)
+
+
+@triton.jit
+def store_tiled_scales(out: Output, window: Window, codes: tl.tensor, TILING: tl.constexpr, RUN: tl.constexpr) -> None:
+    """With the padding of the layout's last tiles, which the grid covers."""
+    GROUP: tl.constexpr = RUN // codes.shape[1]
+    rows, columns = window.rows[:, None], (window.first // GROUP + tl.arange(0, RUN // GROUP))[None, :]
+    stored_columns = out.scale.strides[1]
+    offsets = rows // TILING.rows * TILING.rows * stored_columns + columns // TILING.columns * (
+        TILING.rows * TILING.columns
+    )
+    DIGITS: tl.constexpr = TILING.count
+    for i in tl.static_range(DIGITS):
+        index = rows if TILING.digits[i].of_row else columns
+        offsets += index // TILING.digits[i].unit % TILING.digits[i].base * TILING.digits[i].stride
+    codes = tl.where(window.real[:, None] & (columns * GROUP < window.K), codes, TILING.fill)
+    tl.store(out.scale.base + window.matrix * out.scale.strides[0] + offsets, codes, columns < stored_columns)
 
 
 @triton.jit
@@ -137,14 +156,21 @@ def _codes(
 
 @triton.jit
 def store_elements(
-    out: Output, window: Window, run: tl.tensor, scales: Scales, FORMAT: tl.constexpr, STATIC: tl.constexpr
-) -> None:
+    out: Output, window: Window, run: tl.tensor, scales: Scales, FORMAT: tl.constexpr, STATIC: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> None:  # fmt: skip
+    ROWS: tl.constexpr = run.shape[0]
     GROUPS: tl.constexpr = scales.codes.shape[1]
-    values = run.reshape(run.shape[0], GROUPS, run.shape[1] // GROUPS)
-    codes = _codes(values, scales, global_scale(out, window), FORMAT, STATIC).reshape(run.shape)
-    if FORMAT.per_byte == 2:
-        codes = pack_nibbles(codes)
-    columns = window.first // FORMAT.per_byte + tl.arange(0, codes.shape[1])
-    columns = tl.max_contiguous(tl.multiple_of(columns, codes.shape[1]), codes.shape[1])
-    inside = window.real[:, None] & (columns < out.row_bytes)[None, :]
-    tl.store(addresses(out.data, window.matrix, window.rows, columns), codes.to(tl.uint8), inside)
+    BYTES: tl.constexpr = run.shape[1] // FORMAT.per_byte
+    OWN_MXFP4: tl.constexpr = FORMAT.element == "e2m1" and FORMAT.scale == "e8m0" and not STATIC
+    if OWN_MXFP4 and STEPS.from_bfloat16 and cuda_capability_geq(9):
+        data = bfloat16_to_mxfp4(run.reshape(ROWS, GROUPS, run.shape[1] // GROUPS), scales.codes)
+    else:
+        values = rounded(run, STEPS.rounds_to).reshape(ROWS, GROUPS, run.shape[1] // GROUPS)
+        data = _codes(values, scales, global_scale(out, window), FORMAT, STATIC).reshape(run.shape)
+        if FORMAT.per_byte == 2:
+            data = pack_nibbles(data)
+    columns = window.first // FORMAT.per_byte + tl.arange(0, BYTES)
+    columns = tl.max_contiguous(tl.multiple_of(columns, BYTES), BYTES)
+    entries = addresses(out.data, window.matrix, window.rows, columns)
+    tl.store(entries, data.to(tl.uint8), within(window, columns, out.row_bytes))

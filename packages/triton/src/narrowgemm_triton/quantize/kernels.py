@@ -12,8 +12,18 @@ import triton.language as tl
 from ..device.pdl import grid_dependency_wait
 from ..device.scaling import larger
 from ..device.tiles import Strided, addresses
-from .encoding import Output, Scales, choose_scales, global_scale, load_scales, sizes, store_elements, store_scales
-from .prologue import Moments, Source, fused_runs, swept_moments
+from .encoding import (
+    Output,
+    Scales,
+    choose_scales,
+    global_scale,
+    load_scales,
+    sizes,
+    store_elements,
+    store_scales,
+    store_tiled_scales,
+)
+from .prologue import Moments, Source, fused_runs, rounded, swept_moments
 from .windows import Window, elements, exists, groups, locate, moved
 
 MOST_MAXIMA = tl.constexpr(1024)  # that `measure` leaves for a tensor's scale
@@ -58,6 +68,15 @@ def _row_maxima(runs: tl.tuple, FORMAT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _rounded_maxima(maxima: tl.tuple, STEPS: tl.constexpr) -> tl.tuple:
+    """Rounding keeps order, so it can follow the search for a maximum."""
+    results: tl.tuple = ()
+    for side in tl.static_range(len(maxima)):
+        results += (maxima[side].to(STEPS.rounds_to).to(tl.float32),)
+    return results
+
+
+@triton.jit
 def _tensor_scale(out: Output, maxima: tl.tensor, count: tl.tensor, FORMAT: tl.constexpr) -> Scales:
     index = tl.arange(0, MOST_MAXIMA)[None, :]
     maximum = tl.reduce(tl.load(maxima + index, index < count, 0), 1, larger, keep_dims=True)
@@ -71,9 +90,9 @@ def _quantize_tile(
     source: Source, out: Output, window: Window, moments: Moments, maxima: tl.tensor, count: tl.tensor,
     FORMAT: tl.constexpr, SCALES: tl.constexpr, STEPS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    runs = fused_runs(source, window, moments, STEPS, TILE.runs, TILE.run)
+    runs = fused_runs(source, window, moments, STEPS, TILE)
     if SCALES == "row":
-        scales = choose_scales(_row_maxima(runs, FORMAT), None, FORMAT)
+        scales = choose_scales(_rounded_maxima(_row_maxima(runs, FORMAT), STEPS), None, FORMAT)
     elif SCALES == "tensor":
         scales = _tensor_scale(out, maxima, count, FORMAT)
     elif SCALES != "block" and FORMAT.block_columns == 0:
@@ -81,11 +100,15 @@ def _quantize_tile(
     for i in tl.static_range(len(runs)):
         at = moved(window, i * TILE.run)
         if SCALES == "block":
-            scales = choose_scales(_block_maxima(runs[i], FORMAT), global_scale(out, at), FORMAT)
+            scales = choose_scales(
+                _rounded_maxima(_block_maxima(runs[i], FORMAT), STEPS), global_scale(out, at), FORMAT
+            )
         elif FORMAT.block_columns != 0:
             scales = load_scales(out, at, FORMAT, TILE.run, TILE.group)
-        store_elements(out, at, runs[i], scales, FORMAT, SCALES == "static")
-        if SCALES == "block":
+        store_elements(out, at, runs[i], scales, FORMAT, SCALES == "static", STEPS)
+        if TILE.tiling is not None:
+            store_tiled_scales(out, at, scales.codes, TILE.tiling, TILE.run)
+        elif SCALES == "block":
             store_scales(out, at, scales, FORMAT, TILE.run)
     if SCALES == "row":
         store_scales(out, window, scales, FORMAT, TILE.run)
@@ -97,7 +120,7 @@ def quantize(
     FORMAT: tl.constexpr, SCALES: tl.constexpr, STEPS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """`SCALES` are found by "block", by "row", or by "tensor" from `count` maxima; or are read: "chosen", "static"."""
-    window = locate(tl.program_id(0), R, K, TILE.rows, TILE.columns)
+    window = locate(tl.program_id(0), R, K, TILE)
     grid_dependency_wait(PDL)
     if TILE.sweeps:
         moments = swept_moments(source, window, STEPS.norm, TILE.run)
@@ -112,15 +135,15 @@ def _measure_tile(
     source: Source, measured: Measured, window: Window, moments: Moments, greatest: tl.tensor,
     FORMAT: tl.constexpr, PER_PROGRAM: tl.constexpr, STEPS: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    runs = fused_runs(source, window, moments, STEPS, TILE.runs, TILE.run)
+    runs = fused_runs(source, window, moments, STEPS, TILE)
     for i in tl.static_range(len(runs)):
-        at = moved(window, i * TILE.run)
+        at, run = moved(window, i * TILE.run), rounded(runs[i], STEPS.rounds_to)
         if measured.fused is not None:
-            tl.store(elements(measured.fused, at, TILE.run), runs[i], exists(at, TILE.run))
+            tl.store(elements(measured.fused, at, TILE.run), run, exists(at, TILE.run))
         if PER_PROGRAM:
-            greatest = larger(greatest, tl.abs(runs[i]))
+            greatest = larger(greatest, tl.abs(run))
         else:
-            maxima = _group_maxima(runs[i], FORMAT, TILE.group)
+            maxima = _group_maxima(run, FORMAT, TILE.group)
             for side in tl.static_range(len(maxima)):
                 entries, exist = groups(measured.maxima[side], at, TILE.run, TILE.group, 1, TILE.group)
                 tl.store(entries, maxima[side], exist)
@@ -138,7 +161,7 @@ def measure(
     greatest = tl.zeros((ROWS, RUN), tl.float32)
     grid_dependency_wait(PDL)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        window = locate(tile, R, K, TILE.rows, TILE.columns)
+        window = locate(tile, R, K, TILE)
         if TILE.sweeps:
             moments = swept_moments(source, window, STEPS.norm, TILE.run)
             for first in range(0, K, TILE.run):

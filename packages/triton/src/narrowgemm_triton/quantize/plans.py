@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 
 from narrowgemm.backend import Plan, Prologue, QuantizeProblem, View
-from narrowgemm_formats import ceil_div
+from narrowgemm_formats import Tiling, ceil_div
 
 from ..device.format_constants import FormatConstants, bits_of
 from ..device.pdl import dependent_launch
@@ -17,35 +17,107 @@ from ..launcher import Launch, Pointer
 from .encoding import Output
 from .kernels import MOST_MAXIMA, Measured, choose_block_scales, measure, quantize
 from .prologue import Source
-from .tiles import Tile, free_tiles
+from .tiles import Tile, free_tiles, scale_tiling
+
+_FACTORS = ("norm_weight", "norm_bias", "multiplier")
 
 
 @dataclass(frozen=True)
 class Steps:
-    """The constants of a `Prologue`. `norm` may be "none"."""
+    """The constants of a `Prologue`. `norm` may be "none", and its result `rounds_to` float32 if it has no steps.
+
+    The factors are `shared` if all rows have the same ones, and a row that does not exist may take them too.
+    """
 
     norm: Any
     gate: Any
     hadamard_stages: int
+    shared: bool
+    rounds_to: Any
+    from_bfloat16: bool
+
+
+@dataclass(frozen=True)
+class Digit:
+    """A scale's row or column, over `unit` and modulo `base`, moves it by `stride` within a layout's tile."""
+
+    of_row: bool
+    unit: int
+    base: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class TilingConstants:
+    rows: int
+    columns: int
+    fill: int
+    count: int
+    digits: tuple[Digit, ...]
 
 
 @dataclass(frozen=True)
 class TileConstants:
-    """A `Tile` as a problem uses it. `columns` is 0 if a program takes whole rows."""
+    """A `Tile` as a problem uses it. `columns` is 0 if a program takes whole rows, and `whole` says that it divides K.
+
+    The grid covers a multiple of `padded_rows`. `tiling` is that of the scales, or None.
+    """
 
     rows: int
     runs: int
     run: int
     group: int
     columns: int
+    whole: bool
     sweeps: bool
+    batched: bool
+    padded_rows: int
+    tiling: Any
+
+
+def _steps(problem: QuantizeProblem) -> Steps:
+    steps, dtype = problem.prologue, getattr(tl, str(problem.x.dtype).removeprefix("torch."))
+    factors = [view for name in _FACTORS if (view := getattr(steps, name))]
+    one_row_a_scale = problem.format.block[0] == 1 or problem.static
+    return Steps(
+        norm=tl.constexpr(steps.norm.kind if steps.norm else "none"),
+        gate=steps.gate and tl.constexpr(steps.gate),
+        hadamard_stages=(steps.hadamard or 1).bit_length() - 1,
+        shared=one_row_a_scale and all(view.strides[1] == 0 for view in factors),
+        rounds_to=tl.float32 if steps == Prologue() else dtype,
+        from_bfloat16=dtype == tl.bfloat16,
+    )
+
+
+def _tiling_constants(tiling: Tiling) -> TilingConstants:
+    bases, digits, stride = (*tiling.rows, *tiling.columns), [], 1
+    for digit in reversed(tiling.order):
+        of_row = digit < len(tiling.rows)
+        unit = math.prod(bases[digit + 1 : len(tiling.rows) if of_row else None])
+        digits.append(Digit(of_row, unit, bases[digit], stride))
+        stride *= bases[digit]
+    return TilingConstants(*tiling.tile, tiling.fill, len(digits), tuple(digits))
+
+
+def _tile_constants(problem: QuantizeProblem, tile: Tile) -> TileConstants:
+    (batch, _, k), tiling, sweeps = problem.logical_shape("out"), scale_tiling(problem), tile.sweeps(problem)
+    return TileConstants(
+        rows=tile.rows,
+        runs=tile.runs,
+        run=tile.run,
+        group=tile.group(problem),
+        columns=0 if sweeps or tile.spans_rows(problem) else tile.runs * tile.run,
+        whole=k % (tile.runs * tile.run) == 0,
+        sweeps=sweeps,
+        batched=batch > 1,
+        padded_rows=tile.padded_rows(problem),
+        tiling=tiling and tl.constexpr(_tiling_constants(tiling)),
+    )
 
 
 def _source(problem: QuantizeProblem, name: str = "x") -> Source:
     steps = problem.prologue
-    tensors = [
-        strided(field, getattr(steps, field)) for field in ("residual", "norm_weight", "norm_bias", "multiplier")
-    ]
+    tensors = [strided(field, getattr(steps, field)) for field in ("residual", *_FACTORS)]
     residual, weight, bias, multiplier = tensors
     return Source(strided(name, problem.x), residual, weight, bias, multiplier, steps.norm and float(steps.norm.eps))
 
@@ -63,19 +135,8 @@ def _output(problem: QuantizeProblem) -> Output:
 
 def _sizes_and_constants(problem: QuantizeProblem, mode: str | bool, tile: Tile) -> tuple[Any, ...]:
     """The arguments with which `quantize` and `measure` both end."""
-    steps, sweeps = problem.prologue, tile.sweeps(problem)
-    columns = 0 if sweeps or tile.spans_rows(problem) else tile.runs * tile.run
-    return (
-        *problem.logical_shape("out")[1:],
-        FormatConstants.of(problem.format, problem.rounding),
-        mode,
-        Steps(
-            tl.constexpr(steps.norm.kind if steps.norm else "none"),
-            steps.gate and tl.constexpr(steps.gate),
-            (steps.hadamard or 1).bit_length() - 1,
-        ),
-        TileConstants(tile.rows, tile.runs, tile.run, tile.group(problem), columns, sweeps),
-    )
+    format = FormatConstants.of(problem.format, problem.rounding)
+    return *problem.logical_shape("out")[1:], format, mode, _steps(problem), _tile_constants(problem, tile)
 
 
 def quantize_launch(problem: QuantizeProblem, tile: Tile, scales: str, source: str = "x", maxima: int = 0) -> Launch:

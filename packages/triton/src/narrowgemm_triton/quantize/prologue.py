@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
 from ..device.epilogue import gated
+from ..device.nvidia import round_to_bfloat16
 from ..device.tiles import Strided
 from .windows import Window, elements, exists, moved
 
@@ -74,7 +76,7 @@ def _store_in_place(tensor: Strided, window: Window, run: tl.tensor, offset: tl.
 def _gated_runs(source: Source, window: Window, GATE: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr) -> tl.tuple:
     runs: tl.tuple = ()
     if GATE.interleaved:
-        doubled = Window(window.matrix, window.rows, window.real, 2 * window.first, 2 * window.K)
+        doubled = Window(window.matrix, window.rows, window.real, 2 * window.first, 2 * window.K, window.whole)
         pairs = _summed(source, doubled, RUNS, 2 * RUN, True)
         for i in tl.static_range(RUNS):
             g, u = tl.split(pairs[i].reshape(pairs[i].shape[0], RUN, 2))
@@ -149,38 +151,61 @@ def _butterflies(run: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _rotated(run: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
-    """By the normalized Hadamard matrix of order 2^STAGES. Scaling first keeps the sums from overflowing early."""
-    run *= 2.0 ** (STAGES / -2)
+    """By the Hadamard matrix of order 2^STAGES, which is not normalized."""
     for stage in tl.static_range(STAGES):
         run = _butterflies(run, 1 << stage)
     return run
 
 
 @triton.jit
-def fused_runs(
-    source: Source, window: Window, moments: Moments, STEPS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr
+def _load_factors(
+    source: Source, window: Window, SHARED: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr
 ) -> tl.tuple:
-    """float32 runs, whose values are exact in the type of `x`. Under a norm with no `moments`, they span their rows."""
+    """If they are `SHARED` by all rows, the compiler is shown that, and loads them once."""
+    if SHARED:
+        rows, real = tl.zeros_like(window.rows), tl.full(window.rows.shape, True, tl.int1)
+        window = Window(window.matrix, rows, real, window.first, window.K, window.whole)
     weights, biases = _load_runs(source.norm_weight, window, RUNS, RUN), _load_runs(source.norm_bias, window, RUNS, RUN)
-    multipliers = _load_runs(source.multiplier, window, RUNS, RUN)
+    return weights, biases, _load_runs(source.multiplier, window, RUNS, RUN)
+
+
+@triton.jit
+def fused_runs(source: Source, window: Window, moments: Moments, STEPS: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """float32 runs that are yet to be `rounded`. Under a norm with no `moments`, they span their rows."""
+    RUNS: tl.constexpr = TILE.runs
+    RUN: tl.constexpr = TILE.run
+    NORMALIZER: tl.constexpr = 2.0 ** (STEPS.hadamard_stages / -2)  # applied first, so that no sum overflows early
+    if RUNS <= 2:  # for latency; a longer tile has no registers to hold them so long
+        weights, biases, multipliers = _load_factors(source, window, STEPS.shared, RUNS, RUN)
     if STEPS.gate is None:
         given = _summed(source, window, RUNS, RUN, True)
     else:
         given = _gated_runs(source, window, STEPS.gate, RUNS, RUN)
     if STEPS.norm != "none" and moments is None:
         moments = _moments_of_runs(source, window, given, STEPS.norm)
+    if RUNS > 2:
+        weights, biases, multipliers = _load_factors(source, window, STEPS.shared, RUNS, RUN)
     runs: tl.tuple = ()
     for i in tl.static_range(RUNS):
         run = given[i]
         if STEPS.norm != "none":
             run = _centered(run, moved(window, i * RUN), moments.mean, STEPS.norm) * moments.reciprocal
-        if source.norm_weight is not None:
-            run *= weights[i].to(tl.float32)
         if source.norm_bias is not None:
-            run += biases[i].to(tl.float32)
-        if source.multiplier is not None:
-            run *= multipliers[i].to(tl.float32)
-        if STEPS.hadamard_stages > 0:
-            run = _rotated(run, STEPS.hadamard_stages)
-        runs += (run.to(source.x.base.dtype.element_ty).to(tl.float32),)
+            run = tl.fma(
+                run, 1.0 if source.norm_weight is None else weights[i].to(tl.float32), biases[i].to(tl.float32)
+            )
+        elif source.norm_weight is not None:
+            run *= weights[i].to(tl.float32)
+        run *= NORMALIZER if source.multiplier is None else multipliers[i].to(tl.float32) * NORMALIZER
+        runs += (_rotated(run, STEPS.hadamard_stages),)
     return runs
+
+
+@triton.jit
+def rounded(values: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """float32 values, made exact in `TYPE`."""
+    if is_cuda() and tl.bfloat16 == TYPE:
+        values = round_to_bfloat16(values)
+    else:
+        values = values.to(TYPE).to(tl.float32)
+    return values

@@ -16,6 +16,7 @@ class GroupQuantizer(QuantizeKernel[Tile]):
     backend = "triton"
     rank = 1
     features = _DYNAMIC
+    layouts = ("plain", "aiter_gfx950_scales", "aiter_gfx1250_scales", "aiter_gfx1250_16x4_scales")
 
     def rejects(self, problem: QuantizeProblem) -> str | None:
         rows, columns = problem.format.block

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from narrowgemm.backend import Prologue, QuantizeProblem
-from narrowgemm_formats import ceil_div, power_of_two_above
+from narrowgemm.backend import QuantizeProblem
+from narrowgemm_formats import LAYOUTS, Tiling, ceil_div, power_of_two_above
 
 LONGEST_GROUP = 1024
 LONGEST_ROW = 32768  # 64 elements in each of 512 threads' registers
@@ -13,6 +13,10 @@ LARGEST_BLOCK = 16384
 _WARP_LOAD = 256  # elements: 16 bytes of bf16 for each of 32 lanes
 _MOST_WARPS = 16
 _SHORTEST_RUN = 64
+
+
+def scale_tiling(problem: QuantizeProblem) -> Tiling | None:
+    return LAYOUTS[problem.out.layout].scale
 
 
 @dataclass(frozen=True)
@@ -35,14 +39,21 @@ class Tile:
         """Columns that never straddle two scales or two runs."""
         return math.gcd(problem.format.block[1] or self.run, self.run)
 
+    def padded_rows(self, problem: QuantizeProblem) -> int:
+        """The grid covers a multiple of this, which takes in the padding of tiled scales."""
+        tiling = scale_tiling(problem)
+        return max(self.rows, tiling.tile[0] if tiling else 1)
+
     def count(self, problem: QuantizeProblem) -> int:
         batch, rows, k = problem.logical_shape("out")
-        return batch * ceil_div(rows, self.rows) * (1 if self.sweeps(problem) else ceil_div(k, self.runs * self.run))
+        down = ceil_div(rows, self.padded_rows(problem)) * self.padded_rows(problem) // self.rows
+        return batch * down * (1 if self.sweeps(problem) else ceil_div(k, self.runs * self.run))
 
 
 def _shortest_run(problem: QuantizeProblem) -> int:
     whole_group = math.gcd(problem.format.block[1] or 1, LONGEST_GROUP)
-    return max(_SHORTEST_RUN, whole_group, problem.prologue.hadamard or 1)
+    tiling = scale_tiling(problem)
+    return max(_SHORTEST_RUN, whole_group * (tiling.tile[1] if tiling else 1), problem.prologue.hadamard or 1)
 
 
 def _by_size(problem: QuantizeProblem, large: Tile, small: Tile) -> list[Tile]:
@@ -60,7 +71,7 @@ def row_tiles(problem: QuantizeProblem) -> list[Tile]:
         warps = max(run // _WARP_LOAD, least_warps)
         return Tile(warps * _WARP_LOAD // run, ceil_div(k, run), run, warps)
 
-    return _by_size(problem, tile(8 if problem.prologue == Prologue() else 4, 2), tile(2, 1))
+    return _by_size(problem, tile(8, 2), tile(2, 1))
 
 
 def block_tiles(problem: QuantizeProblem) -> list[Tile]:

@@ -9,36 +9,47 @@ from ..device.tiles import Strided, addresses
 
 
 class Window(NamedTuple):
-    """Rows of one matrix, of which the `real` ones exist, and columns from `first` on, of which those below `K` do."""
+    """Rows of one matrix, of which the `real` ones exist, and columns from `first` on, of which those below `K` do.
+
+    `whole` is a constant that is true if all columns exist, so that their masks compile to nothing.
+    """
 
     matrix: Any
     rows: Any
     real: Any
     first: Any
     K: Any
+    whole: Any
 
 
 @triton.jit
-def locate(tile: tl.tensor, R: tl.tensor, K: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Window:
-    """Tiles are numbered along rows first. One of 0 `COLUMNS` spans its rows."""
-    if COLUMNS == 0:
-        first = tl.zeros((), tl.int64)
-    else:
-        across = (K - 1) // COLUMNS + 1
-        first, tile = (tile % across).to(tl.int64) * COLUMNS, tile // across
-    down = ((R - 1) // ROWS + 1).to(tl.int32)
-    rows = (tile % down).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    return Window((tile // down).to(tl.int64), rows, rows < R, first, K)
+def locate(tile: tl.tensor, R: tl.tensor, K: tl.tensor, TILE: tl.constexpr) -> Window:
+    """Tiles are numbered along rows first."""
+    ROWS: tl.constexpr = TILE.rows
+    matrix, first = tl.zeros((), tl.int64), tl.zeros((), tl.int64)
+    if TILE.columns != 0:
+        across = ((K - 1) // TILE.columns + 1).to(tl.uint32)
+        first, tile = (tile.to(tl.uint32) % across).to(tl.int64) * TILE.columns, tile.to(tl.uint32) // across
+    if TILE.batched:
+        down = (((R - 1) // TILE.padded_rows + 1) * (TILE.padded_rows // ROWS)).to(tl.uint32)
+        matrix, tile = (tile.to(tl.uint32) // down).to(tl.int64), tile.to(tl.uint32) % down
+    rows = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    return Window(matrix, rows, (rows < R) | (TILE.padded_rows == 1), first, K, tl.full((), TILE.whole, tl.int1))
 
 
 @triton.jit
 def moved(window: Window, columns: tl.tensor) -> Window:
-    return Window(window.matrix, window.rows, window.real, window.first + columns, window.K)
+    return Window(window.matrix, window.rows, window.real, window.first + columns, window.K, window.whole)
+
+
+@triton.jit
+def within(window: Window, columns: tl.tensor, end: tl.tensor) -> tl.tensor:
+    return window.real[:, None] & ((columns < end) | window.whole)[None, :]
 
 
 @triton.jit
 def exists(window: Window, RUN: tl.constexpr) -> tl.tensor:
-    return window.real[:, None] & (window.first + tl.arange(0, RUN) < window.K)[None, :]
+    return within(window, window.first + tl.arange(0, RUN), window.K)
 
 
 @triton.jit
@@ -50,15 +61,13 @@ def elements(tensor: Strided, window: Window, RUN: tl.constexpr, offset: tl.tens
 @triton.jit
 def groups(
     part: Strided, window: Window, RUN: tl.constexpr, GROUP: tl.constexpr,
-    ROWS_EACH: tl.constexpr, COLUMNS_EACH: tl.constexpr
+    ROWS_EACH: tl.constexpr, COLUMNS_EACH: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """For each `GROUP` columns of a run, their entry's address and whether they exist.
 
     An entry of `part` covers that many rows and columns; where that is 0, the stride is 0 too.
     """
-    starts = window.first + tl.arange(0, RUN // GROUP) * GROUP
-    columns = (
-        window.first // GROUP + tl.arange(0, RUN // GROUP) if COLUMNS_EACH == GROUP else starts // max(COLUMNS_EACH, 1)
-    )
+    index = window.first // GROUP + tl.arange(0, RUN // GROUP)
+    columns = index if COLUMNS_EACH == GROUP else index * GROUP // max(COLUMNS_EACH, 1)
     entries = addresses(part, window.matrix, window.rows // max(ROWS_EACH, 1), columns)
-    return entries, window.real[:, None] & (starts < window.K)[None, :]
+    return entries, within(window, index * GROUP, window.K)
