@@ -114,5 +114,6 @@ def test_the_benchmark_checks_an_output_before_it_times_it(monkeypatch):
     with emulate("gfx1250"):
         printed = gfx1250.compare(shapes, "cpu")
     assert [cell.strip() for cell in printed.splitlines()[-1].split("|")[4:8]] == ["2.00", "4.00", "", "2.00"]
-    with emulate("gfx1250", workgroups=[]), pytest.raises(AssertionError, match="192"):
+    no_gemm = emulate("gfx1250", workgroups=lambda name, grid: [] if name.startswith("narrowgemm") else None)
+    with no_gemm, pytest.raises(AssertionError, match="192"):
         gfx1250.compare(shapes, "cpu")

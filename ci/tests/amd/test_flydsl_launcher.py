@@ -98,7 +98,7 @@ def test_says_what_it_cannot_serve(kernel):
     assert kernel.rejects(replace(good, m=1 << 26, batch=1 << 17)) is None
     for reason, problem in (
         ("runs on", replace(good, target=Target("gfx942"))),
-        ("multiplies", gemm_problem(good.target, "bf8_row", "mxfp4", 3, 64, 512)),
+        ("multiplies", gemm_problem(good.target.name, "bf8_row", "mxfp4", 3, 64, 512)),
         ("K is 520", problem_for(kernel, 3, 64, 520)),
         ("rows of a", with_a(aligned=False)),
         ("rows of a", with_a(strides=(0, 520, 1))),
