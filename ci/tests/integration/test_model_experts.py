@@ -163,6 +163,19 @@ def test_an_adapter_on_experts_means_what_it_does_on_the_float_ones():
     assert relative_error(layer(*inputs), expected) < 0.03
 
 
+@pytest.mark.parametrize("target", ["sm90", "gfx950"])
+def test_experts_are_built_for_a_target_and_on_the_meta_device(target):
+    gate_up, down = ng.quantize(torch.randn(2, 256, 128), "mxfp4"), ng.quantize(torch.randn(2, 128, 128), "mxfp4")
+    with ng.use(target):
+        layer = ng.nn.Experts(gate_up, down, gate=ng.Gate("silu"))
+        expected = ng.prepare_experts(gate_up, down, activations=torch.bfloat16, gate=ng.Gate("silu"))
+        assert layer.gate_up_proj.layout == expected.gate_up.layout
+        assert torch.equal(layer.state_dict()["gate_up_proj_data"], gate_up.data)
+        assert layer.to("meta").state_dict()["down_proj_data"].shape == down.data.shape
+        with pytest.raises(ValueError, match=r"use \[E, 2I, H\] and \[E, H, I\]"):
+            ng.nn.Experts(down, down, gate=ng.Gate("silu"))
+
+
 def test_a_router_is_quantized_only_by_its_own_name():
     def block():
         return nn.ModuleDict({"gate": nn.Linear(32, 2), "experts": nn.ModuleList([nn.Linear(32, 32)])})

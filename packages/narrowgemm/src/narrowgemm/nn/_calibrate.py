@@ -1,7 +1,7 @@
 """Running sample inputs through the float model, for smoothing factors and static scales."""
 
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -26,57 +26,67 @@ Calibrate = Callable[[Any], object]
 _WIDEST_FACTOR = 1e3
 
 
-def _maxima(
-    model: torch.nn.Module, calibrate: Calibrate, names: Collection[str], measure: Callable[..., Tensor]
+def _column_norms(rows: Tensor, order: float) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(rows, order, dim=0, dtype=torch.float32)
+    return norms
+
+
+def _observed(
+    model: torch.nn.Module, calibrate: Calibrate, orders: Mapping[str, float], rows_of: Callable[..., Tensor]
 ) -> dict[str, Tensor]:
-    """For each layer, the elementwise largest `measure(name, *arguments)` over its calls."""
-    maxima: dict[str, Tensor] = {}
+    """For each layer in `orders`, that norm of each column of `rows_of(name, *arguments)`, over all its calls."""
+    norms: dict[str, Tensor] = {}
 
     def observe(name: str, _: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         arguments = (*arguments, *keywords.values())
         if arguments[0].numel():
-            largest = measure(name, *arguments).float()
-            maxima[name] = torch.maximum(maxima.get(name, largest), largest)
+            new = _column_norms(rows_of(name, *arguments), orders[name])
+            norms[name] = _column_norms(torch.stack([norms[name], new]), orders[name]) if name in norms else new
 
     with ExitStack() as hooks, torch.no_grad():
-        for name in names:
+        for name in orders:
             layer = model.get_submodule(name)
             hooks.enter_context(layer.register_forward_pre_hook(partial(observe, name), with_kwargs=True))
-        if names:
+        if orders:
             calibrate(model)
-    faults = [f"layer {name!r}: calibrate never called it" for name in names if name not in maxima]
-    faults += [f"layer {n!r}: its input held a NaN or an infinity" for n, x in maxima.items() if not x.isfinite().all()]
+    faults = [f"layer {name!r}: calibrate never called it" for name in orders if name not in norms]
+    faults += [f"layer {n!r}: its input held a NaN or an infinity" for n, x in norms.items() if not x.isfinite().all()]
     refuse("nothing was quantized", faults)
-    return maxima
+    return norms
 
 
 def smoothing_factors(model: torch.nn.Module, schemes: Mapping[str, Scheme], calibrate: Calibrate) -> dict[str, Tensor]:
-    """SmoothQuant's `max|x| ** exponent / max|w| ** (1 - exponent)` for each column of a weight.
+    """SmoothQuant's `|x| ** exponent / |w| ** (1 - exponent)` for each column of a weight.
+
+    A column's size is its largest magnitude. Under a rotation it is its 2-norm, since that spreads a column over its
+    block, whose rounding error then follows the block's energy.
 
     Layers that take the very same tensor, as q, k and v do, get the same factors, so one quantizer can feed them all.
     """
     exponents = {name: scheme.smoothing for name, scheme in schemes.items() if scheme.smoothing is not None}
+    orders = {name: torch.inf if schemes[name].hadamard is None else 2.0 for name in exponents}
     takers: dict[int, tuple[weakref.ref[Tensor], str]] = {}
     leaders: dict[str, str] = {}
 
-    def column_maxima(name: str, x: Tensor) -> Tensor:
+    def rows_of(name: str, x: Tensor) -> Tensor:
         if id(x) not in takers or takers[id(x)][0]() is not x:
             takers[id(x)] = (weakref.ref(x), name)
         leader = takers[id(x)][1]
         # A tensor that layers share in one call only, as under cross-attention, does not join them.
-        leaders[name] = leader if leaders.get(name, leader) == leader and exponents[leader] == exponents[name] else name
-        return x.abs().reshape(-1, x.shape[-1]).amax(0)
+        alike = (exponents[leader], orders[leader]) == (exponents[name], orders[name])
+        leaders[name] = leader if alike and leaders.get(name, leader) == leader else name
+        return x.reshape(-1, x.shape[-1])
 
-    inputs = _maxima(model, calibrate, exponents, column_maxima)
+    inputs = _observed(model, calibrate, orders, rows_of)
     sets: dict[str, list[str]] = {}
     for name in exponents:
         sets.setdefault(leaders[name], []).append(name)
     factors: dict[str, Tensor] = {}
     for names in sets.values():
         weights = [oriented(layer, layer.weight.detach()) for layer in map(model.get_submodule, names)]  # type: ignore[operator]
-        device, exponent = weights[0].device, exponents[names[0]]
+        device, exponent, order = weights[0].device, exponents[names[0]], orders[names[0]]
         x = torch.stack([inputs[name].to(device) for name in names]).amax(0)
-        w = torch.stack([weight.abs().amax(0).to(device, torch.float32) for weight in weights]).amax(0)
+        w = _column_norms(torch.stack([_column_norms(weight, order).to(device) for weight in weights]), order)
         factor = x**exponent / w ** (1 - exponent)
         usable = (x > 0) & (w > 0)
         median = factor[usable].median() if usable.any() else factor.new_ones(())
@@ -111,9 +121,9 @@ def static_scales(
 
     def largest(name: str, x: Tensor, ids: Tensor | None = None, *_: Tensor) -> Tensor:
         if name in gates:
-            return _expert_maxima(layers[name], gates[name], wanted[name].hadamard, x, ids)
+            return _expert_maxima(layers[name], gates[name], wanted[name].hadamard, x, ids)[None]
         multiplier = factors[name].reciprocal() if name in factors else None
-        return transformed(x, multiplier, wanted[name].hadamard).abs().amax()[None]
+        return transformed(x, multiplier, wanted[name].hadamard).abs().amax().view(1, 1)
 
-    maxima = _maxima(model, calibrate, wanted, largest)
+    maxima = _observed(model, calibrate, dict.fromkeys(wanted, torch.inf), largest)
     return {name: [_scale_for(x, Format.of(wanted[name].activations or "")) for x in maxima[name]] for name in wanted}
