@@ -166,8 +166,9 @@ class _QuantizeCall(Call):
         self.factors = {name: Operand(self.arena, stored[name], shapes[name]) for name in shapes if stored[name]}
         self.fits = holds(case.layout, case.format, self.shape)
         if self.fits:
-            largest = QuantizeCall(torch.empty([max(size, 2) for size in self.shape], device="meta"), self.format)
-            tiled = QuantizeCall(torch.empty(self.shape, device="meta"), self.format, layout=case.layout)
+            static = {"global_scale": torch.empty(1, device="meta") if self.format.global_scale else None}
+            largest = QuantizeCall(torch.empty([max(2, n) for n in self.shape], device="meta"), self.format, **static)
+            tiled = QuantizeCall(torch.empty(self.shape, device="meta"), self.format, layout=case.layout, **static)
             self.spare_bytes = 5 * room_for(max(call.unwritten("meta").nbytes for call in (largest, tiled)))
 
     def _options(self, buffer):
