@@ -137,8 +137,9 @@ def decode_gemm(
         batch, next_batch = next_batch, load_batch(scales, tile, k_tile + K_TILES, (accumulator,), TRAITS)
         mbarrier.wait(stages.full.index(stage), phase)
         accumulator = multiply_stage(accumulator, stages.a, stages.b, stage, batch, tile, TRAITS)
-        barrier()
-        _fill(a, b, stages, stage, tile, k_tile + STAGES * K_TILES, i + STAGES < count, LOADED, TRAITS)
+        if i + STAGES < count:  # a branch, so that the last stages skip the barriers and fences of a fill
+            barrier()
+            _fill(a, b, stages, stage, tile, k_tile + STAGES * K_TILES, True, LOADED, TRAITS)
         phase ^= (stage == STAGES - 1).to(gl.int32)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 
@@ -152,6 +153,7 @@ def decode_gemm(
         halves = [Tile(piece.matrix, piece.row, piece.column, stored.row_limit, limit) for piece in halves]
         half = chunks[: HALF // CHUNK]
         if block.size > 1:
+            barrier()  # the partial overwrites the stages, which another warp may still be reading
             half = cluster.reduce(chunks, block.size, owned)
         store_direct(output, joined(half, TRAITS), factors[0], halves[0], GATE, TRAITS)
         if block.size > 1:

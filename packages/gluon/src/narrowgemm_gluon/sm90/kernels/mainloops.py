@@ -24,6 +24,8 @@ from .scales import BATCH, ColumnCodes, ScaleBatch, Scales, columns_at, dequant_
 from .scheduler import Tile
 from .token_scales import read_token_scales
 
+_PARTIAL_COLUMNS = gl.constexpr(128)  # of all of decode's partial accumulators together: 64 registers
+
 
 class Stages(NamedTuple):
     """Prefill's stages. In the pipeline's atoms, each has B's rows and then, if wgmma reads it from there, A's."""
@@ -34,14 +36,15 @@ class Stages(NamedTuple):
 
 @gluon.jit
 def _promote_all(
-    accumulator: gl.tensor, partials: gl.tuple, rows: gl.tuple, columns: ColumnCodes, TRAITS: gl.constexpr
-) -> tuple[gl.tensor, gl.tuple]:
-    """Wait for a K tile's partial accumulators in decode, and add them on."""
+    accumulator: gl.tensor, partials: gl.tuple, rows: gl.tuple, columns: gl.tuple, TRAITS: gl.constexpr
+) -> gl.tensor:
+    """Wait for decode's partial accumulators, and add them on. `rows` has codes for each, and `columns` by K tile."""
     finished = hopper.warpgroup_mma_wait(0, partials)
     partials = (finished,) if len(partials) == 1 else finished
-    for group in gl.static_range(len(partials)):
-        accumulator = promote((accumulator,), (partials[group],), rows, columns, group, 0, TRAITS)[0]
-    return accumulator, partials
+    for i in gl.static_range(len(partials)):
+        codes = ColumnCodes(*columns[i // TRAITS.partials])
+        accumulator = promote((accumulator,), (partials[i],), rows, codes, i, 0, TRAITS)[0]
+    return accumulator
 
 
 @gluon.jit
@@ -51,35 +54,42 @@ def multiply_stage(
 ) -> gl.tensor:  # fmt: skip
     """Add one of decode's stages, whose scales are `batch`. Each K tile is dequantized while the last multiplies.
 
-    A stage is at most 512 of K, so an fp8 partial accumulator never covers more.
+    A stage is at most 512 of K, so an fp8 partial accumulator never covers more. Under scales each group has its own.
+    Waiting for wgmma costs more than a narrow K tile's arithmetic, so as many are in flight as registers allow.
     """
     K_TILES: gl.constexpr = b_buffers.shape[2] // K_TILE
     GROUPS: gl.constexpr = TRAITS.partials
     DEPTH: gl.constexpr = K_TILE // GROUPS
+    SCALED: gl.constexpr = TRAITS.accumulation == "scaled"
     DIRECT: gl.constexpr = TRAITS.accumulation == "direct"
-    partials = (accumulator if DIRECT else gl.zeros_like(accumulator),) * GROUPS
+    IN_FLIGHT: gl.constexpr = max(1, _PARTIAL_COLUMNS // (GROUPS * TRAITS.width))  # K tiles
+    zeros = gl.zeros_like(accumulator)
+    partials: gl.tuple = () if SCALED else (accumulator if DIRECT else zeros,)
     rows: gl.tuple = ()
     columns: gl.tuple = ()
     for k_tile in gl.static_range(K_TILES):
         held, codes = read_slot(a_buffers, stage, k_tile, TRAITS), dequant_codes_at(batch, k_tile, TRAITS)
-        next_rows = rows_at(batch, held, k_tile, TRAITS)
         a: gl.tuple = ()
         b: gl.tuple = ()
         for group in gl.static_range(GROUPS):
             b += (b_buffers.index(stage).slice(k_tile * K_TILE + group * DEPTH, DEPTH, 1),)
             a += (decode_operand(a_buffers, held, k_tile, codes, group * DEPTH, b[group], TRAITS),)
-        if TRAITS.accumulation == "scaled" and k_tile > 0:
-            accumulator, partials = _promote_all(accumulator, partials, rows, columns, TRAITS)
-        adds = DIRECT or (TRAITS.accumulation == "promoted" and k_tile > 0)
-        started: gl.tuple = ()
+        if SCALED and k_tile > 0 and k_tile % IN_FLIGHT == 0:
+            accumulator = _promote_all(accumulator, partials, rows, columns, TRAITS)
+            partials, rows, columns = (), (), ()
         for group in gl.static_range(GROUPS):
-            transposed = b[group].permute([1, 0])
-            started += (hopper.warpgroup_mma(a[group], transposed, partials[group], use_acc=adds, is_async=True),)
-        partials, rows, columns = started, next_rows, columns_at(batch, k_tile, tile, TRAITS)
+            operand = b[group].permute([1, 0])
+            if SCALED:
+                partials += (hopper.warpgroup_mma(a[group], operand, zeros, use_acc=False, is_async=True),)
+            else:
+                adds = DIRECT or k_tile > 0
+                partials = (hopper.warpgroup_mma(a[group], operand, partials[0], use_acc=adds, is_async=True),)
+        rows += rows_at(batch, held, k_tile, TRAITS)
+        columns += (columns_at(batch, k_tile, tile, TRAITS),)
     if DIRECT:
         accumulator = hopper.warpgroup_mma_wait(0, partials)
     else:
-        accumulator, partials = _promote_all(accumulator, partials, rows, columns, TRAITS)
+        accumulator = _promote_all(accumulator, partials, rows, columns, TRAITS)
     return accumulator
 
 
