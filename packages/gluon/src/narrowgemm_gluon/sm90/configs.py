@@ -77,7 +77,7 @@ class PrefillTile:
 
     Each of the pipeline's `stages` holds one K tile. A warpgroup's output goes out through `staging_buffers` of
     `staged_columns` columns. With no buffers, threads store that many columns at a time. With `token_scales`,
-    the stages carry the tokens' group scales.
+    the producer copies the tokens' scales into shared memory.
     """
 
     columns: int
@@ -89,6 +89,10 @@ class PrefillTile:
     swapped: bool = False
     blocks_per_sm: int = 1
     token_scales: bool = False
+
+    @property
+    def token_scale_bytes(self) -> int:
+        return self.token_scales * (self.stages + 2) * 4 * self.columns
 
     @property
     def epilogue_passes(self) -> int:
@@ -132,8 +136,9 @@ class PrefillVariant:
     """All that the prefill kernel is compiled for, beside its traits.
 
     The output is `staged` for TMA, or else stored by threads. A `grouped` kernel walks offsets, or counts if it is
-    `masked`, and if it `guesses` it reads them early to prefetch weights. `token_scales` is the stored type of the
-    tokens' group scales, if the stages carry them.
+    `masked`, and if it `guesses` it reads them early to prefetch weights. The producer `copies` if any of its loads
+    is a cp.async, as they are if it `sends_token_scales` for the epilogue. With `factor_traits`, a consumer loads what
+    else the epilogue needs before the main loop, as those traits ask.
     """
 
     tile: PrefillTile
@@ -144,12 +149,14 @@ class PrefillVariant:
     guesses: bool
     zero_rest: bool
     producer_warps: int
-    token_scales: str | None
+    copies: bool
+    sends_token_scales: bool
+    factor_traits: Traits | None
 
     @property
     def producer_registers(self) -> int:
         """One that finds tiles and gathers tokens needs more than one that only drives TMA."""
-        return 48 if self.tile.blocks_per_sm == 2 else 56 if self.grouped or self.token_scales else 24
+        return 48 if self.tile.blocks_per_sm == 2 else 56 if self.grouped or self.copies else 24
 
     @property
     def launch_registers(self) -> int:

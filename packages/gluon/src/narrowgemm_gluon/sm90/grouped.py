@@ -16,8 +16,7 @@ from .tiles import stage_bytes
 from .traits import K_TILE, WARPGROUP_ROWS, Traits
 
 _SM_BYTES = 228 * 1024
-_BLOCK_BYTES = 1024 + 1024 + 512  # that a block has beside its stages: the driver's, the barriers, the warps' arguments
-_TOKEN_SCALE_BYTES = 1024
+_BLOCK_BYTES = 3 * 1024 + 256  # beside its stages: the driver's, the barriers', padding, and the warps' arguments
 _MOST_STAGES = 16
 _NARROW = (8, 16, 32)  # two blocks of these share an SM, and one's epilogue hides behind the other's main loop
 
@@ -25,29 +24,37 @@ _MEMORY_BYTES_PER_CLOCK = 15  # an SM's share: 13 on an H100 and 18 on an H200
 _SLOT_BLOCKS_PER_SM = 2
 
 
+def _copies_token_scales(traits: Traits) -> bool:
+    """cp.async moves no fewer than 4 bytes, so other scales are left to the consumers."""
+    columns = traits.columns
+    by_token = traits.scales_each_token or (columns.place == "epilogue" and columns.block > 0)
+    return by_token and columns.stored_as == "float32"
+
+
 def _persistent_tile(traits: Traits, columns: int, loop: str, k_tiles: int) -> PrefillTile:
     """Each pass of the epilogue has a staging buffer of its own, but the narrowest tiles store too little for one."""
     blocks, staged = 2 if columns in _NARROW else 1, min(columns, 32 if columns % 64 else 64)
     buffers = 0 if columns < 32 else ceil_div(columns, staged) if columns < 192 else 1
-    stage = stage_bytes(traits, 2 * WARPGROUP_ROWS, columns) + _TOKEN_SCALE_BYTES * traits.scales_each_token
-    stages = (_SM_BYTES // blocks - _BLOCK_BYTES - 4 * buffers * staged * WARPGROUP_ROWS) // stage
+    scale_bytes = 4 * columns * _copies_token_scales(traits)
+    room = _SM_BYTES // blocks - _BLOCK_BYTES - 4 * buffers * staged * WARPGROUP_ROWS - 2 * scale_bytes
+    stages = min(room // (stage_bytes(traits, 2 * WARPGROUP_ROWS, columns) + scale_bytes), _MOST_STAGES)
     return PrefillTile(
-        columns, loop, k_tiles, min(stages, _MOST_STAGES), buffers, staged,
-        blocks_per_sm=blocks, token_scales=traits.scales_each_token,
-    )  # fmt: skip
+        columns, loop, k_tiles, stages, buffers, staged, blocks_per_sm=blocks, token_scales=scale_bytes > 0
+    )
 
 
 @cache
 def persistent_tiles(traits: Traits) -> tuple[PrefillTile, ...]:
     """144 holds nearly all groups that average 128, and two of it those that average 256."""
     if traits.accumulation == "scaled":
-        loops = {
-            width: "leapfrog" if traits.a_is_direct and width <= 64 else "stepwise" for width in (*_NARROW, 64, 96, 144)
-        }
+        # A consumer that loads each token's scales itself has no registers for a wide tile.
+        wide = () if traits.scales_each_token and not _copies_token_scales(traits) else (96, 144, 160)
+        loops = dict.fromkeys((*_NARROW, 64), "leapfrog" if traits.a_is_direct else "stepwise")
+        loops |= dict.fromkeys(wide, "stepwise")
         tiles = [_persistent_tile(traits, width, loop, 1) for width, loop in loops.items()]
     else:
-        k_tiles, widest = 4 // traits.b_bytes, (96, 144) if traits.accumulation == "promoted" else (96, 144, 192)
-        tiles = [_persistent_tile(traits, width, traits.accumulation, k_tiles) for width in (*_NARROW, 64, *widest)]
+        widths = (*_NARROW, 64, 96, 144, 160) + (192,) * (traits.accumulation == "direct")
+        tiles = [_persistent_tile(traits, width, traits.accumulation, 4 // traits.b_bytes) for width in widths]
     return tuple(tile for tile in tiles if tile.stages >= max(3, tile.k_tiles))
 
 

@@ -20,7 +20,7 @@ from .kernels.row_order import GateOrder, GatherOrder
 from .kernels.scales import Strided
 from .operands import TMA_ALIGNMENT, UNREAD, Source
 from .ptx.pipeline import ATOM_ROWS
-from .traits import WARPGROUP_ROWS, Traits
+from .traits import WARPGROUP_ROWS, Scaling, Traits
 
 _CACHE_LINE = 128  # bytes
 
@@ -92,24 +92,29 @@ def _decode(problem: GemmProblem, traits: Traits, config: Decode, a: Source, b: 
 
 def _variant(problem: GemmProblem, traits: Traits, tile: PrefillTile) -> PrefillVariant:
     scheduler = problem.scheduler
+    grouped = scheduler.offsets is not None or scheduler.counts is not None
+    by_token = traits.columns.place == "epilogue" and traits.columns.block > 0
+    sends = grouped and by_token and tile.token_scales
+    factor_traits = replace(traits, columns=Scaling()) if sends else None if by_token else traits
     return PrefillVariant(
         tile,
         gate=problem.epilogue.gate,
         staged=_tma_can_store(problem) and tile.staging_buffers > 0,
-        grouped=scheduler.offsets is not None or scheduler.counts is not None,
+        grouped=grouped,
         masked=scheduler.counts is not None,
         # A GEMM that gathers directly follows the sort, whose offsets it would only misread.
         guesses=scheduler.gather is None,
         zero_rest=scheduler.zero_rest,
-        producer_warps=4 if (scheduler.gather or tile.token_scales) and tile.blocks_per_sm == 1 else 1,
-        token_scales=traits.columns.stored_as if tile.token_scales else None,
+        producer_warps=4 if scheduler.gather and tile.blocks_per_sm == 1 else 1,
+        copies=bool(scheduler.gather) or sends or traits.stages_token_scales,
+        sends_token_scales=sends,
+        factor_traits=factor_traits if grouped else None,
     )
 
 
 def _prefill(problem: GemmProblem, traits: Traits, config: Prefill, a: Source, b: Source, workspace: Pointer) -> Launch:
+    traits = replace(traits, stages_token_scales=config.tile.token_scales and traits.scales_each_token)
     tile, scheduler, variant = config.tile, problem.scheduler, _variant(problem, traits, config.tile)
-    if variant.token_scales:
-        traits = replace(traits, columns=replace(traits.columns, stored_as="float32"), stages_token_scales=True)
     groups: Groups | tuple[()] = ()
     gather: Gather | tuple[()] = ()
     if index := scheduler.offsets or scheduler.counts:

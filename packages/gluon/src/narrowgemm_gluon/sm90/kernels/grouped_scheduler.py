@@ -99,6 +99,8 @@ def find_tile(
     within = number - (from_lane(window.tiles, owner) - gl.cdiv(end - begin, COLUMNS)) * down
     if passed == LANES:
         tile = Tile(gl.to_tensor(-1), gl.to_tensor(0), end, rows, end)
+    elif end - begin <= COLUMNS:  # as most are, which spares the divisions
+        tile = Tile(window.first + owner, within * PREFILL_ROWS, begin, rows, end)
     else:
         local = prefill_tile(within, rows, end - begin, COLUMNS)
         tile = Tile(window.first + owner, local.row, begin + local.column, rows, end)

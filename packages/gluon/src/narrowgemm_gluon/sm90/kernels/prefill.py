@@ -14,10 +14,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..ptx.compat import tma_load
-from ..ptx.fragments import K_TILE, WARPGROUP_ROWS, joined, slice_columns
+from ..ptx.fragments import K_TILE, WARPGROUP_ROWS, joined, slice_columns, zero_accumulator
 from ..ptx.pdl import grid_dependency_wait, launch_dependents
 from ..ptx.pipeline import (
-    ATOM_ROWS,
+    Pipeline,
     PipelineState,
     advance,
     allocate,
@@ -34,6 +34,7 @@ from ..ptx.pipeline import (
 from ..ptx.warp import LANES, prefetch, thread
 from .epilogue import (
     DirectOutput,
+    Factors,
     StagedOutput,
     in_order,
     load_factors,
@@ -47,10 +48,10 @@ from .grouped_scheduler import Groups, find_tile, first_window, prefetch_index
 from .mainloops import Stages, multiply_k_tiles, start_consumer
 from .operand_a import BuffersA, OperandA, allocate_a, load_a, operand_a, prefetch_a
 from .row_order import GateOrder
-from .scales import Scales, ScaleTensors, Strided, addresses, scales_of
+from .scales import OutputScales, Scales, ScaleTensors, Strided, addresses, scales_of
 from .scheduler import PREFILL_ROWS, Schedule, Tile, job_at, job_count, sharers, shifted
 from .split_k import Workspace, reduce_prefill, workspace_in
-from .token_scales import load_token_scales, store_token_scales, token_scale_rows
+from .token_scales import copy_scales, message_slot, read_scales, scale_rows
 
 _PREFETCHED_K_TILES = gl.constexpr(4)
 _GUESSED_BYTES = gl.constexpr(104 * 1024)  # for each SM: what memory delivers while a quantizer runs
@@ -67,6 +68,14 @@ class OperandB(NamedTuple):
     matrix_rows: gl.tensor
     gather: Gather
     scales: Strided
+
+
+class Ready(NamedTuple):
+    """A tile's factors, loaded before its main loop. The tokens' scales, if each has its own, are in `slot`."""
+
+    factors: Factors
+    pipeline: Pipeline
+    slot: gl.tensor
 
 
 @gluon.jit
@@ -107,15 +116,10 @@ def _fill(
     if not VARIANT.grouped:
         grid_dependency_wait()
         launch_dependents()
-    SCALE_TYPE: gl.constexpr = VARIANT.token_scales
-    if SCALE_TYPE is not None:
-        scale_rows = token_scale_rows(b.scales, tile, TRAITS)
-        codes = load_token_scales(b.scales, scale_rows, begin)
+    if TRAITS.stages_token_scales:
+        scales = scale_rows(b.scales, tile, TRAITS)
     for k_tile in range(begin, end):
         producer_acquire(pipeline, state)
-        if SCALE_TYPE is not None:
-            store_token_scales(pipeline, state, codes, SCALE_TYPE)
-            codes = load_token_scales(b.scales, scale_rows, gl.minimum(k_tile + 1, end - 1))
         full = producer_commit(pipeline, state, size)
         entry = atom_of(pipeline, state.stage, COLUMNS) if TRAITS.a_is_direct else state.stage
         load_a(OperandA(a_tiles, a.other, a.matrix_rows), stages.a, entry, full, tile, k_tile, True, TRAITS)
@@ -126,7 +130,9 @@ def _fill(
             else:
                 atom = pipeline.atoms.index(atom_of(pipeline, state.stage, half * COLUMNS))
                 tma_load(b_tiles, [b_row, start], full, atom)
-        if len(b.gather) > 0:
+        if TRAITS.stages_token_scales:
+            copy_scales(pipeline, state.stage, b.scales, scales, k_tile, tile, TRAITS)
+        if VARIANT.copies:
             arrive_after_copies(pipeline, state)
         state = advance(pipeline, state, 1)
     return state
@@ -172,8 +178,9 @@ def _grouped_producer(
             _prefetch_entries(scales.rows, tile, tile.row, rows, PREFILL_ROWS, TRAITS.rows.block)
         if len(bias) > 0:
             _prefetch_entries(bias, tile, tile.row, rows, PREFILL_ROWS, 1)
-        if TRAITS.columns.place == "epilogue":
-            _prefetch_entries(scales.columns, tile, tile.column, tile.column_limit, COLUMNS, TRAITS.columns.block)
+        if VARIANT.sends_token_scales:
+            slot = message_slot(stages.pipeline, index)
+            copy_scales(stages.pipeline, slot, b.scales, scale_rows(b.scales, tile, TRAITS), 0, tile, TRAITS)
         state = _fill(a, b, stages, state, tile, 0, schedule.k_tiles, VARIANT, TRAITS)
         index += 1
         number = gl.program_id(0) + index * gl.num_programs(0)
@@ -181,16 +188,19 @@ def _grouped_producer(
         send(stages.pipeline, index, (tile.matrix, tile.row, tile.column, tile.column_limit))
     producer_acquire(stages.pipeline, state)
     producer_commit(stages.pipeline, state, 0)
-    if len(b.gather) > 0:
+    if VARIANT.copies:
         arrive_after_copies(stages.pipeline, state)
 
 
 @gluon.jit
 def _store(
-    out: gl.tuple, accumulator: gl.tuple, scales: Scales, bias: Strided, tile: Tile,
+    out: gl.tuple, accumulator: gl.tuple, scales: Scales, bias: Strided, tile: Tile, ready: Ready,
     VARIANT: gl.constexpr, TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
-    """The epilogue, a few columns at a time. The last pass may repeat some columns, with the same bits."""
+    """The epilogue, a few columns at a time. The last pass may repeat some columns, with the same bits.
+
+    Unless its factors are `ready`, which is otherwise `()`, each pass loads its own.
+    """
     CONFIG: gl.constexpr = VARIANT.tile
     GATE: gl.constexpr = VARIANT.gate
     PASSES: gl.constexpr = CONFIG.epilogue_passes
@@ -199,7 +209,15 @@ def _store(
     for i in gl.static_range(PASSES):
         some = joined(slice_columns(accumulator, i * WIDTH if i < PASSES - 1 else LAST, WIDTH), TRAITS)
         piece = shifted(tile, 0, gl.minimum(i * WIDTH, LAST))
-        factors = load_factors(some, scales, bias, piece, TRAITS)
+        if len(ready) == 0:
+            factors = load_factors(some, scales, bias, piece, TRAITS)
+        elif VARIANT.sends_token_scales:
+            columns = read_scales(
+                ready.pipeline, ready.slot, some, i * WIDTH if i < PASSES - 1 else LAST, CONFIG.columns
+            )
+            factors = Factors(OutputScales(ready.factors.scales.rows, columns), ready.factors.bias)
+        else:
+            factors = ready.factors
         if VARIANT.staged:
             store_staged(out, i, some, factors, piece, VARIANT.grouped, GATE, TRAITS)
         else:
@@ -231,7 +249,7 @@ def _consumer(
             first, last = sharers(job.number, schedule)
             finishes, accumulator = reduce_prefill(accumulator, workspace, first, last, WARPGROUP)
         if finishes:
-            _store(out, accumulator, scales, bias, tile, VARIANT, TRAITS)
+            _store(out, accumulator, scales, bias, tile, (), VARIANT, TRAITS)
     tma.store_wait(0)
 
 
@@ -254,6 +272,11 @@ def _grouped_consumer(
     consumer_wait(stages.pipeline, state, True)
     tile = _received(stages, index, schedule, WARPGROUP)
     while tile.matrix >= 0:
+        ready: gl.tuple = ()
+        if VARIANT.factor_traits is not None:
+            FACTOR_TRAITS: gl.constexpr = VARIANT.factor_traits
+            factors = load_factors(zero_accumulator(CONFIG.staged_columns, TRAITS), scales, bias, tile, FACTOR_TRAITS)
+            ready = Ready(factors, stages.pipeline, message_slot(stages.pipeline, index))
         state, accumulator = multiply_k_tiles(
             stages,
             state,
@@ -266,7 +289,7 @@ def _grouped_consumer(
             CONFIG,
             TRAITS,
         )
-        _store(out, accumulator, scales, bias, _received(stages, index, schedule, WARPGROUP), VARIANT, TRAITS)
+        _store(out, accumulator, scales, bias, _received(stages, index, schedule, WARPGROUP), ready, VARIANT, TRAITS)
         index += 1
         consumer_wait(stages.pipeline, state, True)
         tile = _received(stages, index, schedule, WARPGROUP)
@@ -327,12 +350,12 @@ def prefill_gemm(
     ROWS: gl.constexpr = CONFIG.columns * TRAITS.b_bytes + PREFILL_ROWS * TRAITS.a_is_direct
     A_BYTES: gl.constexpr = 0 if TRAITS.a_is_direct else PREFILL_ROWS * TRAITS.a_row_bytes
     A_DATA: gl.constexpr = PREFILL_ROWS * K_TILE // 2 if TRAITS.packed else A_BYTES
-    pipeline = allocate(CONFIG.stages, ROWS + ATOM_ROWS * TRAITS.stages_token_scales, b_tiles, A_DATA, A_BYTES - A_DATA)
+    pipeline = allocate(CONFIG.stages, ROWS, CONFIG.token_scale_bytes, b_tiles, A_DATA, A_BYTES - A_DATA)
     if TRAITS.a_is_direct:
         stages = Stages(pipeline, BuffersA(pipeline.atoms, pipeline.atoms))
     else:
         stages = Stages(pipeline, allocate_a(a, CONFIG.stages, TRAITS))
-    initialize(pipeline, VARIANT.producer_warps * (1 + LANES * (len(gather) > 0)))
+    initialize(pipeline, VARIANT.producer_warps * (1 + LANES * VARIANT.copies))
     direct = DirectOutput(out, *out_strides)
     if VARIANT.staged:
         SHAPE: gl.constexpr = [CONFIG.staging_buffers] + out_tiles.block_shape

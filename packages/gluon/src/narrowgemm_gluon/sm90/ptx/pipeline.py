@@ -1,7 +1,8 @@
 """The prefill kernel's pipeline: stages in shared memory, which a producer fills and two consumers empty.
 
 What wgmma reads lies in atoms of 8 rows by 128 swizzled bytes. The last atom holds the barriers: for each stage, one
-that says it is full and one that says it is empty. It also holds a ring of messages from the producer.
+that says it is full and one that says it is empty. It also holds a ring of messages from the producer. Before it
+lie any spare bytes that the kernel has asked for.
 
 Gluon tells no addresses, but it lays out buffers from the largest down. `initialize` traps if that is not so.
 """
@@ -56,10 +57,11 @@ _WAIT = gl.constexpr("""{
 
 
 class Pipeline(NamedTuple):
-    """`offset` counts the bytes of shared memory before the atoms."""
+    """A stage has `stage_atoms` atoms. `offset` counts the bytes of shared memory before the first."""
 
     atoms: gl.shared_memory_descriptor
     stages: gl.tensor
+    stage_atoms: gl.tensor
     offset: gl.tensor
 
 
@@ -87,15 +89,17 @@ def _bytes_before(size: int, first: int, second: int) -> int:
 
 @gluon.jit
 def allocate(
-    STAGES: gl.constexpr, ROWS: gl.constexpr, like: tma.tensor_descriptor, A_DATA: gl.constexpr, A_SCALES: gl.constexpr
-) -> Pipeline:
-    """Each stage has ROWS rows of 128 bytes, swizzled as that descriptor's are.
+    STAGES: gl.constexpr, ROWS: gl.constexpr, SPARE: gl.constexpr, like: tma.tensor_descriptor,
+    A_DATA: gl.constexpr, A_SCALES: gl.constexpr,
+) -> Pipeline:  # fmt: skip
+    """Each stage has ROWS rows of 128 bytes, swizzled as that descriptor's are. SPARE bytes follow the stages.
 
     Only two other buffers may be larger than the atoms. They have A_DATA and A_SCALES bytes a stage.
     """
-    ATOMS: gl.constexpr = STAGES * ROWS // ATOM_ROWS + 1
+    ATOMS: gl.constexpr = STAGES * ROWS // ATOM_ROWS + (SPARE + _ATOM_BYTES - 1) // _ATOM_BYTES + 1
     atoms = gl.allocate_shared_memory(gl.uint8, [ATOMS, ATOM_ROWS, 128], like.layout)
-    return Pipeline(atoms, STAGES, _bytes_before(ATOMS * _ATOM_BYTES, STAGES * A_DATA, STAGES * A_SCALES))
+    OFFSET: gl.constexpr = _bytes_before(ATOMS * _ATOM_BYTES, STAGES * A_DATA, STAGES * A_SCALES)
+    return Pipeline(atoms, STAGES, ROWS // ATOM_ROWS, OFFSET)
 
 
 @gluon.jit
@@ -111,7 +115,7 @@ def initialize(pipeline: Pipeline, ARRIVALS: gl.constexpr) -> None:
 
 @gluon.jit
 def atom_of(pipeline: Pipeline, stage: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
-    return stage * ((pipeline.atoms.shape[0] - 1) // pipeline.stages) + ROW // ATOM_ROWS
+    return stage * pipeline.stage_atoms + ROW // ATOM_ROWS
 
 
 @gluon.jit
@@ -155,6 +159,11 @@ def producer_commit(pipeline: Pipeline, state: PipelineState, size: gl.tensor) -
 @gluon.jit
 def shared_address(pipeline: Pipeline, stage: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
     return _base(pipeline) + atom_of(pipeline, stage, ROW) * _ATOM_BYTES
+
+
+@gluon.jit
+def spare_address(pipeline: Pipeline) -> gl.tensor:
+    return shared_address(pipeline, pipeline.stages, 0)
 
 
 @gluon.jit
