@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
+from counts.gluon_cases import first_case
 from narrowgemm.backend.amd_time import RATES, Rates, Tiling, Work, microseconds
 
 _FOLDS = 5
@@ -62,6 +63,15 @@ def held_out_errors(rows, target):
     return np.abs(np.expm1(errors))
 
 
+def our_tiles(rows, target):
+    """For each row, the modelled time of our default over that of AITER's tile, and whether ours splits K."""
+    case = first_case(target, "a8w8")
+    for work, tiling, _ in rows:
+        times = case.kernel.modelled_times(case.problem(work.m, work.n, work.k))
+        best = min(times, key=times.get)
+        yield times[best] / microseconds(RATES[target], work, tiling), best.splits > 1
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("aiter", help="a checkout of ROCm/aiter")
@@ -73,6 +83,10 @@ def main():
         median, ninth = np.quantile(held_out_errors(rows, target), [0.5, 0.9])
         print(f"{target}, {len(rows)} rows: {fit(rows, target)}")
         print(f"  error on held-out shapes: median {median:.1%}, nine in ten within {ninth:.1%}")
+        ratios, splits = np.transpose(list(our_tiles(rows, target)))
+        mean, ninth = np.exp(np.log(ratios).mean()), np.quantile(ratios, 0.9)
+        print(f"  our tile over AITER's, modelled: geometric mean {mean:.2f}, nine in ten within {ninth:.2f}")
+        print(f"  ours splits K in {splits.mean():.1%} of the rows")
 
 
 if __name__ == "__main__":

@@ -49,7 +49,8 @@ operands on the largest.
 ## Experts
 
 The first GEMM of a layer, which gathers its rows and applies the gate, against the dense GEMM on the same tile. Both
-are compiled and counted here; the tests run them. The target for the ratio is {experts_ratio}.
+are compiled and counted here; the tests run them. For quantized activations, the target for the ratio is
+{experts_ratio}.
 
 {experts}
 

@@ -18,6 +18,7 @@ from narrowgemm_gluon.amd.tiles import Config
 BOTH = on("gfx950", "gfx1250")
 SILU = ng.Gate("silu")
 GPT_OSS = ng.Gate("silu", alpha=1.702, beta=1, limit=7, interleaved=True)
+COUNTED = [case for case in EXPERTS if case.mode != "a16w4"]  # the pairs that have a target
 
 
 def vector(values, device="cpu", dtype=torch.int32):
@@ -47,7 +48,7 @@ def test_every_tile_gates_the_rows_of_each_expert(case, tile):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=[pytest.mark.exhaustive] * (case.mode != "mxfp4")) for case in EXPERTS], ids=str
+    "case", [pytest.param(case, marks=[pytest.mark.exhaustive] * (case.mode != "mxfp4")) for case in COUNTED], ids=str
 )
 def test_the_main_loop_of_experts_counts_as_the_dense_one(case):
     _, experts, dense = experts_and_dense(case)

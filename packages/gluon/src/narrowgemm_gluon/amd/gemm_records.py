@@ -8,7 +8,7 @@ from narrowgemm.backend import GemmKernel, GemmProblem, Operand
 from narrowgemm_triton.toolchain import triton_rejects
 
 from .limits import CHUNK, LONGEST_STRIDE, OLDEST_TRITON, within_reach
-from .tiles import Config, Fitted, Tile, ranked_configs
+from .tiles import Config, Fitted, Tile, modelled_times
 from .traits import FLOATS, MATRIX_K, MX_BLOCK, Traits, gate_halves, is_ragged, traits_of
 
 _FP8 = ("e4m3fn", "e5m2")
@@ -107,8 +107,12 @@ class AmdGemm(GemmKernel[Config]):
     def rejects_on_target(self, problem: GemmProblem, traits: Traits) -> str | None:
         return None
 
+    def modelled_times(self, problem: GemmProblem) -> dict[Config, float]:
+        return modelled_times(problem, self.fitted_tiles(problem, traits_of(problem)))
+
     def configs(self, problem: GemmProblem) -> Sequence[Config]:
-        return ranked_configs(problem, self.fitted_tiles(problem, traits_of(problem)))
+        times = self.modelled_times(problem)
+        return sorted(times, key=times.__getitem__)
 
     def accumulator(self, problem: GemmProblem, config: Config) -> str:
         return "int32" if problem.a.element == "int8" else "float32"
@@ -136,7 +140,7 @@ def _rejects_routing(problem: GemmProblem, traits: Traits) -> str | None:
     if not within_reach(problem.out):
         return f"it needs routed rows of the output under {LONGEST_STRIDE} bytes apart"
     if traits.halves != gate_halves(problem):
-        return "it needs an expert's up rows to start at a multiple of 32, or of what its layout interleaves"
+        return "it gates experts that span under 2 GiB each, and whose up rows start at a whole tile of their layout"
     if problem.scheduler.gather and traits.a.block_rows > 1:
         return "it gathers only rows that have scales of their own"
     return None

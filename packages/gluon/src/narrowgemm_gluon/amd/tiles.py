@@ -10,6 +10,7 @@ from narrowgemm_formats import ceil_div
 
 from .traits import MATRIX_K, Traits, is_ragged
 
+_SHORTEST_DECODE_K = 256  # between two barriers
 _FEWEST_SPLIT_TILES = 2  # K tiles in a part of a split K
 
 
@@ -64,7 +65,7 @@ class Fitted(NamedTuple):
 def fit(limits: TileLimits, waves: tuple[int, int], stage_bytes: Callable[[int], int]) -> Tile | None:
     """The longest K tile of which enough stages fit, and then as many stages as fit."""
     k = limits.longest_k
-    while k >= MATRIX_K:
+    while k >= (min(limits.longest_k, _SHORTEST_DECODE_K) if limits.decodes else MATRIX_K):
         stages = min(limits.lds_bytes // stage_bytes(k), limits.stages[-1])
         if stages in limits.stages:
             return Tile(limits.m, limits.n, k, *waves, stages, limits.decodes)
@@ -85,14 +86,13 @@ def _split_counts(problem: GemmProblem, work: Work, tile: Tile) -> Iterable[int]
     return (1, filling) if filling > 1 else (1,)
 
 
-def ranked_configs(problem: GemmProblem, tiles: Sequence[Fitted]) -> list[Config]:
-    """Every tile whole, and split as far as fills the GPU, the fastest in the model first."""
+def modelled_times(problem: GemmProblem, tiles: Sequence[Fitted]) -> dict[Config, float]:
+    """In microseconds, for every tile whole, and split as far as fills the GPU."""
     work, rates = Work.of(problem), RATES[str(problem.target.name)]
-    times = {
+    return {
         Config(tile, splits, tile.decodes and work.m <= tile.m): microseconds(
             rates, work, Tiling(tile.m, tile.n, tile.k, splits, resident)
         )
         for tile, resident in tiles
         for splits in _split_counts(problem, work, tile)
     }
-    return sorted(times, key=times.__getitem__)

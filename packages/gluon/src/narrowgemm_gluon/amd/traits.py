@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from narrowgemm.backend import GemmProblem, Operand, View
 
-from .limits import WORD, within_reach
+from .limits import LONGEST_OFFSET, WORD, within_reach
 
 MX_BLOCK = 32
 MATRIX_K = 128  # of the widest matrix instruction
@@ -78,7 +78,8 @@ class OperandTraits:
 class Traits:
     """`halves` is 2 where a tile takes as many rows from the weight's up half as from its gate half, and else 1.
 
-    If the up half starts inside a tile of the weight's layout, it is 1 too, and the gate is left to the reduction.
+    It is 1 too, and the gate is left to the reduction, if the up half starts inside a tile of the weight's layout or
+    the matrix spans 2 GiB.
 
     With `scaled_wmma_only`, gfx1250 multiplies narrow floats by the 16 x 16 scaled instruction alone.
     """
@@ -174,7 +175,10 @@ def traits_of(problem: GemmProblem) -> Traits:
     w = operand_traits(1, problem.w, problem.n // 2 if halves == 2 else 0)
     # TDM cannot give the rows of a tile different blocks of scales.
     alignment = max(w.row_tile, 16 if problem.target.name == "gfx1250" and w.block_rows > 1 else 1)
-    halves = 1 if problem.n // 2 % alignment else halves
+    near = all(
+        view._replace(shape=(1, *view.shape[1:])).span_bytes < LONGEST_OFFSET for view in problem.w.parts.values()
+    )
+    halves = halves if near and problem.n // 2 % alignment == 0 else 1
     # Nothing says that the two fp4 instructions round alike, and only large tiles can use the wider.
     one_fp4_instruction = problem.batch_invariant and problem.target.name == "gfx1250" and a.element == "e2m1"
     return Traits(a, w, halves, problem.target.first_stepping or one_fp4_instruction)

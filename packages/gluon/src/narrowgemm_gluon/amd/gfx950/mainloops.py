@@ -54,7 +54,8 @@ def _weight_pipelines(
     blocks: gl.tuple = ()
     for half in gl.static_range(len(halves)):
         for first in gl.static_range(0, COLUMNS, WIDTH):
-            blocks += (make_pipeline(halves[half], start, length, first, WIDTH, TRAITS, TILE, LAYOUT, NON_TEMPORAL),)
+            w = make_pipeline(halves[half], halves[0], start, length, first, WIDTH, TRAITS, TILE, LAYOUT, NON_TEMPORAL)
+            blocks += (w,)
     return blocks
 
 
@@ -86,7 +87,7 @@ def decode_loop(
     """Bound by memory: every stage but the one being read is in flight."""
     AHEAD: gl.constexpr = TILE.stages - 1
     weights = _weight_pipelines(halves, start, length, TRAITS, TILE, NON_TEMPORAL)
-    rows = make_pipeline(a, start, length, 0, TILE.m, TRAITS, TILE, _operand_layout(0, TRAITS, TILE), False)
+    rows = make_pipeline(a, a, start, length, 0, TILE.m, TRAITS, TILE, _operand_layout(0, TRAITS, TILE), False)
     pipelines = weights + (rows,)
     for ahead in gl.static_range(AHEAD):
         _fetch(pipelines, ahead, ahead * TILE.k, False)
@@ -157,8 +158,8 @@ def prefill_loop(
     gl.static_assert(TILE.stages == 2 and gl.num_warps() == 8)
     K: gl.constexpr = TILE.k
     HALF: gl.constexpr = TILE.m // 2
-    upper = make_pipeline(a, start, length, 0, HALF, TRAITS, TILE, _operand_layout(0, TRAITS, TILE), False)
-    lower = make_pipeline(a, start, length, HALF, HALF, TRAITS, TILE, upper.LAYOUT, False)
+    upper = make_pipeline(a, a, start, length, 0, HALF, TRAITS, TILE, _operand_layout(0, TRAITS, TILE), False)
+    lower = make_pipeline(a, a, start, length, HALF, HALF, TRAITS, TILE, upper.LAYOUT, False)
     weights = _weight_pipelines(halves, start, length, TRAITS, TILE, NON_TEMPORAL)
     pipelines = _Pipelines(upper, lower, weights)
     _fetch(weights + (upper,), 0, 0, False)

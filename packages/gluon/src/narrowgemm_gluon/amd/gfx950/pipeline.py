@@ -85,7 +85,7 @@ class Stream:
 
 @gluon.jit
 def _data_stream(
-    operand: Operand, start: gl.tensor, FIRST: gl.constexpr, ROWS: gl.constexpr, TILE: gl.constexpr
+    operand: Operand, start: gl.tensor, skipped: gl.tensor, FIRST: gl.constexpr, ROWS: gl.constexpr, TILE: gl.constexpr
 ) -> Stream:
     TRAITS: gl.constexpr = operand.TRAITS
     CHUNKS: gl.constexpr = TILE.k * TRAITS.bits // 128
@@ -94,14 +94,17 @@ def _data_stream(
     place = gl.arange(0, PLACES, gl.SliceLayout(1, LAYOUT)) % (ROWS * CHUNKS)
     chunks_per_row = operand.row_stride // 16
     if TRAITS.shuffled:
-        row, chunk = source_rows(operand, FIRST + place // (16 * CHUNKS) * 16 + place % 16), place // 16 % CHUNKS
+        row, chunk = (
+            skipped + source_rows(operand, FIRST + place // (16 * CHUNKS) * 16 + place % 16),
+            place // 16 % CHUNKS,
+        )
         source = (row & -16) * chunks_per_row + chunk * 16 + (row & 15)
     else:
         PANEL: gl.constexpr = _panel_chunks(TRAITS, TILE.k)
         row, chunk = place // PANEL % ROWS, place // (PANEL * ROWS) * PANEL + place % PANEL
         for bit in gl.static_range(4):
             chunk ^= (row >> bit & 1) * _swizzle(TRAITS, TILE.k, bit)
-        source = source_rows(operand, FIRST + row) * chunks_per_row + chunk
+        source = (skipped + source_rows(operand, FIRST + row)) * chunks_per_row + chunk
     offsets = source[:, None] * 16 + gl.arange(0, 16, gl.SliceLayout(0, LAYOUT))[None, :]
     stages = gl.allocate_shared_memory(gl.uint8, [TILE.stages, PLACES, 16], _IN_ORDER)
     return Stream(stages, operand.data + _data_offset(start, TRAITS), offsets, chunk[:, None] * (128 // TRAITS.bits))
@@ -129,7 +132,7 @@ def _scale_offset(operand: Operand, k: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _scale_stream(
-    operand: Operand, start: gl.tensor, FIRST: gl.constexpr, ROWS: gl.constexpr, TILE: gl.constexpr
+    operand: Operand, start: gl.tensor, skipped: gl.tensor, FIRST: gl.constexpr, ROWS: gl.constexpr, TILE: gl.constexpr
 ) -> Stream:
     TRAITS: gl.constexpr = operand.TRAITS
     WORDS: gl.constexpr = _scale_words(TRAITS, TILE.k)
@@ -137,10 +140,10 @@ def _scale_stream(
     place = gl.arange(0, PLACES, gl.BlockedLayout([1], [64], [TILE.waves], [0])) % (ROWS * WORDS)
     origin = scale_words(operand)
     if TRAITS.scale_order == "gfx950 tiles":
-        row, word = source_rows(operand, FIRST + place // (32 * WORDS) * 32) & -32, place % (32 * WORDS)
-        offsets, firsts = row * operand.scale_row_stride + word, word // 64 * 256
+        row, word = skipped + source_rows(operand, FIRST + place // (32 * WORDS) * 32), place % (32 * WORDS)
+        offsets, firsts = (row & -32) * operand.scale_row_stride + word, word // 64 * 256
     elif TRAITS.scale_order == "by column":
-        row, block = source_rows(operand, FIRST + place % (ROWS // 4) * 4), place // (ROWS // 4)
+        row, block = skipped + source_rows(operand, FIRST + place % (ROWS // 4) * 4), place // (ROWS // 4)
         origin += operand.top >> 2
         offsets, firsts = (row >> 2) + block * operand.scale_word_stride, block * 32
     else:
@@ -148,7 +151,7 @@ def _scale_stream(
             row, word = place // WORDS, place % WORDS
         else:
             row, word = place % ROWS, place // ROWS
-        row = source_rows(operand, FIRST + row)
+        row = skipped + source_rows(operand, FIRST + row)
         if TRAITS.block_rows > 1:
             row = (row + (operand.top % TRAITS.block_rows).to(gl.int32)) // TRAITS.block_rows
         offsets, firsts = row * operand.scale_row_stride + word * operand.scale_word_stride, word * TRAITS.word_k
@@ -206,12 +209,16 @@ class Pipeline:
 
 @gluon.jit
 def make_pipeline(
-    operand: Operand, start: gl.tensor, length: gl.tensor, FIRST: gl.constexpr, ROWS: gl.constexpr,
+    operand: Operand, base: Operand, start: gl.tensor, length: gl.tensor, FIRST: gl.constexpr, ROWS: gl.constexpr,
     TRAITS: gl.constexpr, TILE: gl.constexpr, LAYOUT: gl.constexpr, NON_TEMPORAL: gl.constexpr,
 ) -> Pipeline:  # fmt: skip
-    """For the tile's rows from `FIRST` on, and `length` elements of K from `start`."""
-    streams: gl.tuple = (_data_stream(operand, start, FIRST, ROWS, TILE),)
+    """For the tile's rows from `FIRST` on, and `length` elements of K from `start`.
+
+    They are addressed from `base`, which has as many rows. So both halves of a weight share their buffer descriptors.
+    """
+    skipped = (operand.top - base.top).to(gl.int32)
+    streams: gl.tuple = (_data_stream(base, start, skipped, FIRST, ROWS, TILE),)
     if operand.TRAITS.streams_scales:
-        streams += (_scale_stream(operand, start, FIRST, ROWS, TILE),)
+        streams += (_scale_stream(base, start, skipped, FIRST, ROWS, TILE),)
     folded_rows = row_exponents(operand, FIRST, ROWS, LAYOUT)
     return Pipeline(operand, streams, folded_rows, length, ROWS, TILE.k, TRAITS.partial_k, LAYOUT, NON_TEMPORAL)

@@ -18,7 +18,7 @@ _DECODE_STAGES, _PREFILL_STAGES = range(3, 5), range(2, 3)
 _LIMITS = (
     *(TileLimits(m, n, 512, _DECODE_STAGES, _LDS, True) for m, n in ((16, 32), (16, 64), (32, 64))),
     # Two of these share a CU, so that one's start and end hide behind the other's main loop.
-    *(TileLimits(m, n, 512, _DECODE_STAGES, _LDS // 2, True) for m, n in ((16, 64), (16, 128), (32, 128))),
+    *(TileLimits(m, n, 512, _DECODE_STAGES, _LDS // 2, True) for m, n in ((16, 64), (32, 64), (16, 128), (32, 128))),
     TileLimits(64, 64, 256, _DECODE_STAGES, _LDS, True),
     *(
         TileLimits(m, n, 256, _PREFILL_STAGES, _LDS, False)
@@ -50,7 +50,7 @@ def _waves(traits: Traits, limits: TileLimits) -> tuple[int, int] | None:
     if traits.a.bits == 16:  # each wave upcasts the weights that it multiplies, so no two share any
         down, fits = 1, limits.m <= 128 and area <= (64 if traits.partial_k == 32 else 128) * 256
     elif traits.partial_k:  # the partial accumulators take registers; each row of a wave's tile costs a multiplication
-        down, fits = 4 if rows >= 64 and (traits.a.scales_partials or not traits.w.upcast) else 2, area <= 256 * 128
+        down, fits = 4 if rows >= 64 and (traits.a.scales_partials or not traits.w.upcast) else 2, limits.n <= 128
     else:
         down, fits = 2, True
     return (down, 8 // down) if fits and width >= 16 * 8 // down else None
