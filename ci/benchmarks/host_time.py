@@ -13,12 +13,14 @@ import statistics
 import tempfile
 import time
 from functools import partial
+from unittest import mock
 
 import torch
 import triton
 from tabulate import tabulate
 
 import narrowgemm as ng
+from narrowgemm._dispatch import program
 
 PAIRS = [("fp8_row", "fp8_row"), ("fp8_row", "mxfp4"), (None, "int4_group128")]
 LLAMA_3_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
@@ -63,22 +65,36 @@ def compiled(module):
     return torch.compile(lambda x: module(x), fullgraph=True, dynamic=False)
 
 
+def timed(function, times):
+    def call(*arguments):
+        start = time.perf_counter()
+        result = function(*arguments)
+        times.append((time.perf_counter() - start) * 1e6)
+        return result
+
+    return call
+
+
 def new_m():
-    """A call at an M not seen before, less the same call again. Every kernel is compiled and loaded."""
+    """A call at an M not seen before, less the same call again, and the part of that which chooses kernels and configs.
+
+    Every kernel is compiled and loaded. The figures are means.
+    """
     rows, x = [], tokens(LARGEST_NEW_M)
     for pair in PAIRS:
-        module, extra = layer(pair), []
+        module, extra, choosing = layer(pair), [], []
         ng.warm_up(module, max_tokens=len(x), progress=False)
-        for m in range(3, len(x), 2):
-            part, times = x[:m], []
-            for _ in range(3):  # the second still binds its addresses
-                torch.cuda.synchronize()
-                start = time.perf_counter()
-                module(part)
-                times.append((time.perf_counter() - start) * 1e6)
-            extra.append((times[0] - times[2], times[1] - times[2]))
-        rows.append((name(pair), *map(statistics.median, zip(*extra, strict=True))))
-    print(tabulate(rows, ["A new M", "first call, extra µs", "second"], floatfmt=".0f"), end="\n\n", flush=True)
+        with mock.patch.object(program, "choose", timed(program.choose, choosing)):
+            for m in range(3, len(x), 2):
+                part, times = x[:m], []
+                for _ in range(3):  # the second still binds its addresses
+                    torch.cuda.synchronize()
+                    timed(module, times)(part)
+                extra.append((times[0] - times[2], times[1] - times[2]))
+        gemms = choosing[1::2] if pair[0] else choosing
+        rows.append((name(pair), statistics.mean(gemms), *map(statistics.mean, zip(*extra, strict=True))))
+    headers = ["A new M", "choosing the GEMM, µs", "first call, extra µs", "second"]
+    print(tabulate(rows, headers, floatfmt=".0f"), end="\n\n", flush=True)
 
 
 def cold_start(pair):

@@ -81,7 +81,7 @@ def test_a_repeated_call_takes_the_short_path_and_follows_its_tensors(pair, m, m
     calls = [operands(pair, m, 2048, 2048) for _ in range(3)]
     expected = [checked_gemm(pair.kernel.name, *call) for call in calls]
     ng.gemm(*calls[0])
-    monkeypatch.setattr("narrowgemm._ops.api.multiply", None)
+    monkeypatch.setattr("narrowgemm._ops.library.program_of", None)
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
         assert all(torch.equal(ng.gemm(*call), y) for call, y in zip(calls * 2, expected * 2, strict=True))

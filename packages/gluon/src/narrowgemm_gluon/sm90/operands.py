@@ -1,6 +1,7 @@
 """A problem's operands as kernel arguments: descriptors, scales, and the first pass that some activations need."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -51,13 +52,14 @@ class OperandAArguments(NamedTuple):
 
 
 _NO_SCALES = Strided(UNREAD, 0, 0, 0)
+_shared_layout = cache(gl.NVMMASharedLayout)
 
 
 def descriptor(
     pointer: Pointer, shape: tuple[int, ...], strides: tuple[int, ...], block: tuple[int, ...], swizzled: bool
 ) -> Descriptor:
     size = pointer.dtype.itemsize
-    layout = gl.NVMMASharedLayout(min(SWIZZLE_BYTES, block[-1] * size) if swizzled else 0, 8 * size, len(block))
+    layout = _shared_layout(min(SWIZZLE_BYTES, block[-1] * size) if swizzled else 0, 8 * size, len(block))
     return Descriptor(TensorDescriptor, pointer, shape, strides, block, layout)
 
 

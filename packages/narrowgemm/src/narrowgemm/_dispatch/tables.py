@@ -71,8 +71,13 @@ def read_table(path: Path) -> tuple[list[Row], list[str]]:
 
 
 def user_table() -> Path:
-    configs = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
-    return Path(os.path.expanduser(os.environ.get("NARROWGEMM_TABLE") or f"{configs}/narrowgemm/tuned.csv"))
+    return _user_table(*map(os.environ.get, ("NARROWGEMM_TABLE", "XDG_CONFIG_HOME", "HOME")))
+
+
+@cache
+def _user_table(table: str | None, configs: str | None, home: str | None) -> Path:
+    """`home` is only a part of the key, for `expanduser`."""
+    return Path(os.path.expanduser(table or f"{configs or '~/.config'}/narrowgemm/tuned.csv"))
 
 
 @cache

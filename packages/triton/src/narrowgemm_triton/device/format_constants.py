@@ -1,6 +1,7 @@
 """A format as the compile-time constants that the portable kernels read."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import ml_dtypes
 import torch
@@ -39,6 +40,7 @@ class FormatConstants:
             object.__setattr__(self, name, tl.constexpr(getattr(self, name)))
 
     @staticmethod
+    @cache
     def of(format: Format, rounding: str | None = None) -> "FormatConstants":
         element = ELEMENTS[format.element]
         return FormatConstants(
