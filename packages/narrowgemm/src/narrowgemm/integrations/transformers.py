@@ -20,6 +20,8 @@ from torch.utils.hooks import RemovableHandle
 from tqdm import tqdm
 from transformers import modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import build_glob_alternation
+from transformers.initialization import meta_device_safe_creation_ops
 from transformers.integrations.accelerate import expand_device_map, offload_weight
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
@@ -87,7 +89,7 @@ def empty_model(shards: Shards, dtype: torch.dtype, trust_remote_code: bool) -> 
     config = transformers.AutoConfig.from_pretrained(str(shards.folder), trust_remote_code=trust_remote_code)
     name, options = (config.architectures or [""])[0], {"dtype": config.dtype or dtype}
     remote = [auto for auto, place in getattr(config, "auto_map", {}).items() if str(place).endswith(f".{name}")]
-    with torch.device("meta"), transformers.initialization.meta_device_safe_creation_ops():
+    with torch.device("meta"), meta_device_safe_creation_ops():
         if remote and trust_remote_code:
             return getattr(transformers, remote[0]).from_config(config, trust_remote_code=True, **options)
         if not hasattr(transformers, name):
@@ -109,7 +111,7 @@ def keep_in_float32(model: Any, dtype_plan: Mapping[str, torch.dtype] | None = N
     """Gives an empty model the types that transformers would load it in, such as float32 for T5's `wo` in float16."""
     plan = model._get_dtype_plan(model.dtype) if dtype_plan is None else dtype_plan
     for pattern, dtype in plan.items():
-        matches = transformers.core_model_loading.build_glob_alternation([pattern])[0].search
+        matches = build_glob_alternation([pattern])[0].search
         for name, held in float_state(model).items():
             if held.is_floating_point() and matches(name):
                 held.data = held.data.to(dtype)
