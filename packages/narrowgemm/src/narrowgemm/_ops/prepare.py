@@ -83,7 +83,7 @@ def prepare(
     return weight
 
 
-def _check_weights(gate_up: QTensor, down: QTensor, activations: Format | torch.dtype) -> None:
+def check_expert_weights(gate_up: QTensor, down: QTensor, activations: Format | torch.dtype) -> None:
     arguments.check_weight("gate_up", gate_up)
     arguments.check_weight("down", down)
     arguments.check_stacks(gate_up, down)
@@ -109,7 +109,7 @@ def _checked_bias(name: str, bias: torch.Tensor | None, w: QTensor) -> torch.Ten
     return bias.detach()
 
 
-def _checked_input_scales(
+def checked_input_scales(
     scales: Sequence[torch.Tensor | float] | torch.Tensor | None,
     activations: Format | torch.dtype,
     device: torch.device,
@@ -148,8 +148,8 @@ def prepare_experts(
     """
     first, second, activations = unwrapped(gate_up), unwrapped(down), arguments.checked_activations(activations)
     arguments.check_gate(gate)
-    _check_weights(first, second, activations)
+    check_expert_weights(first, second, activations)
     biases = _checked_bias("gate_up_bias", gate_up_bias, first), _checked_bias("down_bias", down_bias, second)
-    scales = _checked_input_scales(input_scales, activations, first.device)
+    scales = checked_input_scales(input_scales, activations, first.device)
     first = prepare(first, activations=activations, gate=gate, grouped=True)
     return Experts(first, prepare(second, activations=activations, grouped=True), activations, gate, *biases, scales)

@@ -10,7 +10,7 @@ from narrowgemm_reference import Gate
 
 from .._ops.arguments import check_gate
 from .._ops.moe import moe
-from .._ops.prepare import _check_weights, _checked_input_scales
+from .._ops.prepare import check_expert_weights, checked_input_scales
 from .._tensor.experts import Experts as PreparedExperts
 from .._tensor.qtensor import QTensor
 from ._float_experts import block_ids, gradients
@@ -95,8 +95,8 @@ class Experts(QuantizedModule):
         dtype, self.gate = float_type(dtype, gate_up_bias), gate
         scales = None if input_scales is None else self._checked_scales(input_scales, 2).to(first.device)
         check_gate(gate)
-        _check_weights(first, second, self.activations or dtype)
-        _checked_input_scales(scales, self.activations or dtype, first.device)
+        check_expert_weights(first, second, self.activations or dtype)
+        checked_input_scales(scales, self.activations or dtype, first.device)
         self.is_transposed = transposed
         self.num_experts, self.hidden_dim, self.intermediate_dim = second.shape
         self._add_weight("gate_up_proj", first, Recipe(self.activations, weight_rounding, gate, transposed), dtype)
