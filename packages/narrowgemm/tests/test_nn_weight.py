@@ -110,9 +110,54 @@ def test_a_write_that_cannot_be_quantized_names_the_layer_and_changes_nothing(wr
     assert torch.equal(weight, before)
 
 
-def test_a_change_that_rounds_away_is_reported():
-    with pytest.warns(UserWarning, match="smaller than the steps of mxfp4"):
-        model_of()[0].weight.add_(1e-5)
+def add_to_a_copy(weight, change):
+    copy = weight.data.clone()
+    copy += change
+    weight.data = copy
+
+
+MERGES = {
+    "in place": lambda weight, change: weight.data.add_(change),
+    "through a copy": add_to_a_copy,
+    "assigned": lambda weight, change: setattr(weight, "data", weight.data + change),
+}
+FORMATS = ["fp8_row", "fp8_block128", "mxfp8", "int8_row", "mxfp4", "nvfp4", "int4:float32:1x32:zero_point"]
+EACH_KIND_OF_GRID = pytest.mark.parametrize(
+    "scheme",
+    [*(Scheme(None, name) for name in FORMATS), Scheme("mxfp4", "mxfp4", hadamard=32)],
+    ids=[*FORMATS, "rotated"],
+)
+
+
+def floats_and_weight(scheme):
+    floats = torch.randn(256, 512)
+    model = nn.Sequential(nn.Linear(512, 256))
+    model[0].weight.data = floats.clone()
+    return floats, ng.quantize_model(model, {"0": scheme}, progress=False)[0].weight
+
+
+@EACH_KIND_OF_GRID
+@pytest.mark.parametrize("merge", MERGES)
+def test_a_change_far_smaller_than_the_steps_is_kept_and_can_be_taken_back(scheme, merge):
+    floats, weight = floats_and_weight(scheme)
+    before = weight.dequantize()
+    error = (before - floats).std()
+    change = 0.1 * error * torch.randn(256, 4) @ torch.randn(4, 512)
+    MERGES[merge](weight, change)
+    assert ((weight - before) * change).sum() / change.square().sum() == pytest.approx(1, abs=0.1)
+    assert (noise := (weight - before).std()) < error
+    MERGES[merge](weight, -change)
+    assert ((weight - before) * change).sum() / change.square().sum() == pytest.approx(0, abs=0.2)
+    assert (weight - before).std() < noise
+
+
+@EACH_KIND_OF_GRID
+def test_floats_near_those_that_were_quantized_are_rounded_to_nearest(scheme):
+    floats, weight = floats_and_weight(scheme)
+    floats += 0.001 * torch.randn_like(floats)
+    weight.copy_(floats)
+    nearest = ng.quantize(floats, scheme.weights, hadamard=scheme.hadamard)
+    assert torch.equal(ng.dequantize(weight.qtensor), ng.dequantize(nearest))
 
 
 def test_no_write_is_lost_through_numpy_and_no_codes_leak_through_safetensors():

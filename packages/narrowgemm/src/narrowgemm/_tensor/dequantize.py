@@ -24,16 +24,24 @@ def _spread(per_group: torch.Tensor, q: QTensor) -> torch.Tensor:
     return per_group
 
 
+def element_values(q: QTensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Of a plain QTensor, before any zero point or scale."""
+    if q.format.per_byte == 1:
+        return q.data.to(dtype)
+    codes = torch.stack([q.data & 0xF, q.data >> 4], dim=-1).flatten(-2)
+    return (_e2m1(codes) if q.format.element == "e2m1" else _int4(codes)).to(dtype)
+
+
+def scale_values(q: QTensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """What a plain QTensor's elements are multiplied by, in a shape that broadcasts against them."""
+    scale = (q.scale.view(torch.float8_e8m0fnu) if q.format.scale == "e8m0" else q.scale).float().to(dtype)
+    return _spread(scale if q.global_scale is None else scale * q.global_scale, q)
+
+
 def decode(q: QTensor, dtype: torch.dtype) -> torch.Tensor:
     """The product of element and scale is taken in float32, or in float64 if that is asked for."""
     q, wide = q.plain(), torch.promote_types(dtype, torch.float32)
-    values = q.data
-    if q.format.per_byte == 2:
-        codes = torch.stack([values & 0xF, values >> 4], dim=-1).flatten(-2)
-        values = _e2m1(codes) if q.format.element == "e2m1" else _int4(codes)
-    values = values.to(wide)
+    values = element_values(q, wide)
     if q.zero_point is not None:
         values = values - _spread(q.zero_point, q)
-    scale = (q.scale.view(torch.float8_e8m0fnu) if q.format.scale == "e8m0" else q.scale).float().to(wide)
-    scale = scale if q.global_scale is None else scale * q.global_scale
-    return (values * _spread(scale, q)).to(dtype).contiguous()
+    return (values * scale_values(q, wide)).to(dtype).contiguous()

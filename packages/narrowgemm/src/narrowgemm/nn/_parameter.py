@@ -243,7 +243,7 @@ class QuantizedWeight(WeightView):
         ):
             q = held.qtensor.to(values.device)
         else:
-            q = held.quantized(values)
+            q = held.changed_to(values)
         return Storage.of(held.recipe.prepared(q, dtype), held.recipe, dtype)
 
     def hold(self, storage: Storage) -> None:

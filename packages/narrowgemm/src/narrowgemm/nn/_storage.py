@@ -1,7 +1,6 @@
 """What lies behind a layer's weight: its QTensor, which is read as floats and written by quantizing."""
 
 import itertools
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,8 +11,11 @@ import torch
 from .._ops.arguments import gate_options
 from .._tensor.dtypes import FLOATS, as_bytes
 from .._tensor.qtensor import QTensor, in_layout
+from .._tensor.transforms import transformed
+from ._stochastic import rounded_stochastically
 from ._weight import Recipe, alike, decoded, encoded
 
+_MOST = 0.9  # of a change
 _identities = itertools.count(1, 2)
 
 
@@ -78,20 +80,24 @@ class Storage:
             raise RuntimeError("a quantized layer's weight cannot be written under torch.compile or torch.export")
         if values.shape != self.shape:
             raise ValueError(f"{self}, cannot take values of shape {list(values.shape)}")
-        before = self.read()
-        if torch.equal(values, before):  # quantizing again could move a checkpoint's scales
+        if torch.equal(values, self.read()):  # quantizing again could move a checkpoint's scales
             return
-        self.fill(self.quantized(values))
+        self.fill(self.quantized(values) if self.owner is None else self.changed_to(values))
         if self.owner is None:
             self.floats = values
-            return
-        wanted, made = ((after.float() - before).flatten() for after in (values, self.read()))
-        if 2 * (made * wanted).sum() < wanted.square().sum():
-            warnings.warn(
-                f"a change to a weight was smaller than the steps of {self.qtensor.format}, which rounded most of it "
-                "away; leave such an adapter unmerged, or merge it before quantizing",
-                stacklevel=1,
-            )
+
+    def changed_to(self, values: torch.Tensor) -> QTensor:
+        """`quantized`, but it keeps a change to the present values that rounding to nearest would take away."""
+        nearest = self.quantized(values)
+        if values.shape != self.shape or values.is_meta or self.qtensor.data.is_meta:
+            return nearest
+        # The change is taken apart from the present values, which their float type has rounded.
+        wanted = self.recipe.oriented(values.detach().float() - self.read().to(values.device))
+        before = decoded(self.qtensor, torch.float32).to(values.device)
+        made = decoded(nearest, torch.float32) - before
+        if (made * wanted).sum() >= _MOST * wanted.square().sum():
+            return nearest
+        return rounded_stochastically(nearest, transformed(before + wanted, nearest.multiplier, nearest.hadamard))
 
     def quantized(self, values: torch.Tensor) -> QTensor:
         """`values` in this weight's format, under its transforms."""
