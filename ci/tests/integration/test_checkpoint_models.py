@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import narrowgemm as ng
-from benchmarks.models_checks import checking, relative_error
+from harness.models import checking, relative_error
 from narrowgemm.integrations.transformers import NarrowgemmConfig
 
 GOLDEN = Path(__file__).parents[2] / "golden"
@@ -22,6 +22,7 @@ VERSION_1 = CHECKPOINTS / "version1"
 IDS = torch.arange(3, 20)[None]
 TINY = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 32}
 EXPERTS = "model.layers.0.mlp.experts"
+GEMM_KERNELS = {kernel.name for kernel in ng.backend.kernels() if isinstance(kernel, ng.backend.GemmKernel)}
 
 
 @pytest.fixture(autouse=True)
@@ -135,6 +136,16 @@ def test_a_peers_logits_are_matched_and_saved_again(tmp_path, name, against, tol
         model.save_pretrained(folder := tmp_path / str(number))
         assert torch.equal(AutoModelForCausalLM.from_pretrained(folder)(ids).logits, logits)
         assert torch.equal(loaded(folder)(ids).logits, logits)
+
+
+@pytest.mark.parametrize("name", ["gpt_oss_mxfp4", "qwen3_moe_ct_w4a16", "qwen3_moe_ct_fp8_block"])
+def test_no_peers_experts_fall_to_the_general_kernel_on_hopper(name):
+    experts = loaded(CHECKPOINTS / name).get_submodule(EXPERTS)
+    for tokens in (1, 300):
+        x, ids = torch.ones(tokens, experts.hidden_dim).bfloat16(), torch.zeros(tokens, 2, dtype=torch.int32)
+        with ng.use("sm90"):
+            steps = ng.explain(x, experts.to("cpu").prepared, ids, torch.ones(tokens, 2)).steps
+        assert [step.backend for step in steps if step.kernel in GEMM_KERNELS] == ["gluon", "gluon"]
 
 
 @pytest.mark.parametrize(

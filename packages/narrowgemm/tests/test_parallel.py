@@ -38,7 +38,7 @@ def test_shards_hold_exactly_the_same_values(format, along, axis):
     assert torch.equal(torch.cat([ng.dequantize(shard) for shard in shards], axis), ng.dequantize(q))
     first = ng.shard(q, along, 0, 2)
     assert first.data.untyped_storage().nbytes() == q.data.nbytes // 2
-    assert ng.QTensor.from_parts(first.data, first.scale, format).shape == first.shape
+    assert ng.QTensor.from_parts(format=format, **first.parts).shape == first.shape
 
 
 @pytest.mark.parametrize(

@@ -242,6 +242,24 @@ def test_a_variant_from_a_published_model(tmp_path, name):
     torch.testing.assert_close(y, torch.tensor([[128.0], [128.0 * (112 if static else 896)]]).expand(2, 256))
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", [*FORMATS, *VARIANTS])
+def test_no_layer_falls_to_the_general_kernel_on_hopper(tmp_path, name, dtype):
+    if name in VARIANTS:
+        variant_layer(tmp_path, name)
+    stored = open_checkpoint(Shards.at(tmp_path if name in VARIANTS else FIXTURES / name)).weights
+    kernels = set()
+    for q, scheme, _ in (weight.read() for weight in stored.values()):
+        for m in (1, 300):
+            x = torch.ones(m, q.shape[1], dtype=dtype)
+            a = ng.quantize(x, scheme.activations, hadamard=q.hadamard) if scheme.activations else x
+            with ng.use("sm90"):
+                w = ng.prepare(q.map(torch.clone), activations=scheme.activations or dtype)
+                kernels.add(ng.explain(a, w, out_dtype=dtype).kernel.rpartition(".")[0])
+    assert kernels == {"gluon.sm90"}
+
+
 @pytest.mark.parametrize(
     ("name", "parts", "changes", "cause"),
     [
