@@ -10,21 +10,40 @@ sees the chapter on the execution model and the opening of Alice's Adventures in
 It exits with 1 if the transforms miss a target.
 """
 
+import argparse
 import copy
 import sys
 from functools import partial
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import narrowgemm as ng
+from harness.models import quantized_input
+from narrowgemm.nn import Scheme
 
-from .models_checks import quantized_input, stored_bytes
-from .models_smollm import command_line, tokens
-from .models_speed import SCHEMES
-
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ALICE = Path(__file__).with_name("models_text.txt").read_text()  # Lewis Carroll, 1865; in the public domain
 WINDOWS, WINDOW = 4, 1024
+BOTH = {"smoothing": 0.5, "hadamard": 32}
+SCHEMES = [
+    Scheme("mxfp4", "mxfp4"),
+    Scheme("mxfp4", "mxfp4", **BOTH),
+    Scheme("fp8_row", "mxfp4"),
+    Scheme("fp8_row", "mxfp4", **BOTH),
+    Scheme("fp8_row", "mxfp4", hadamard=32),
+    Scheme("fp8_row", "fp8_row"),
+    Scheme("fp8_group128", "fp8_block128"),
+    Scheme("int8_row", "int8_row"),
+    Scheme(None, "mxfp4"),
+    Scheme(None, "int4_group128"),
+    Scheme(None, "int4:float32:1x32:zero_point"),
+    Scheme(None, "nvfp4"),
+    Scheme("fp8_row", "int4_group128", **BOTH),
+    Scheme("fp8_row", "nvfp4", **BOTH),
+]
 TARGETS = {(SCHEMES[0], SCHEMES[1]): 0.4, (SCHEMES[2], SCHEMES[3]): 0.6}  # the second's KL over the first's
 
 
@@ -32,7 +51,13 @@ def texts(source):
     """The windows that calibration sees, and those that are scored."""
     tokenizer = partial(AutoTokenizer.from_pretrained(source), return_tensors="pt", truncation=True)
     scored = tokenizer(topics["compound"], max_length=WINDOWS * WINDOW).input_ids.view(WINDOWS, 1, WINDOW)
-    return [tokenizer(topics["execmodel"], max_length=WINDOW).input_ids, tokens(source)], scored
+    return [tokenizer(text, max_length=WINDOW).input_ids for text in (topics["execmodel"], ALICE)], scored
+
+
+def bits_per_weight(model):
+    """Of the quantized layers, with their scales."""
+    weights = [layer.weight for layer in model.modules() if isinstance(layer, ng.nn.Linear)]
+    return 8 * sum(weight.nbytes for weight in weights) / sum(weight.numel() for weight in weights)
 
 
 def multiply_in_torch(model):
@@ -69,23 +94,24 @@ def measure(source, schemes, device):
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).to(device)
     samples, windows = texts(source)
     baselines, divergences = list(log_probabilities(model, windows)), {}
-    print("| Activations | Weights | Transforms | KL divergence | Perplexity | Same top token | Decoder MB |")
+    print("| Activations | Weights | Transforms | KL divergence | Perplexity | Same top token | Bits per weight |")
 
     def calibrate(model):
         for ids in samples:
             model.model(ids.to(device), use_cache=False)
 
     for scheme in [None, *schemes]:
-        candidate, names = copy.deepcopy(model), "float | float | "
+        candidate, names, bits = copy.deepcopy(model), "float | float | ", ""
         if scheme is not None:
             wanted = calibrate if scheme.needs_calibration else None
             ng.quantize_model(candidate, {"*layers.*": scheme}, calibrate=wanted, progress=False)
-            names = f"{scheme.activations or 'float'} | {scheme.weights} | {'both' if scheme.hadamard else ''}"
-        megabytes = stored_bytes(copy.deepcopy(candidate.model.layers).bfloat16()) / 1e6
+            transforms = ", ".join(name for name in BOTH if getattr(scheme, name))
+            names = f"{scheme.activations or 'float'} | {scheme.weights} | {transforms}"
+            bits = f"{bits_per_weight(candidate):.2f}"
         if device == "cpu":
             multiply_in_torch(candidate)
         divergences[scheme], perplexity, agreement = scores(candidate, windows, baselines)
-        print(f"| {names} | {divergences[scheme]:.3f} | {perplexity:.2f} | {agreement:.1%} | {megabytes:.0f} |")
+        print(f"| {names} | {divergences[scheme]:.3f} | {perplexity:.2f} | {agreement:.1%} | {bits} |", flush=True)
     met = True
     for (plain, transformed), target in TARGETS.items():
         if plain in divergences and transformed in divergences:
@@ -96,5 +122,10 @@ def measure(source, schemes, device):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rows", type=int, nargs="+", default=range(len(SCHEMES)), help="indices into the table")
+    options = parser.parse_args()
     with torch.no_grad():
-        sys.exit(not measure(*command_line(__doc__, SCHEMES, "cpu")))
+        sys.exit(not measure(options.model, [SCHEMES[row] for row in options.rows], options.device))

@@ -13,7 +13,7 @@ from diffusers.hooks import apply_group_offloading
 from torch import nn
 
 import narrowgemm as ng
-from benchmarks.models_checks import relative_error
+from harness.models import relative_error
 from narrowgemm.nn import Scheme
 
 SIZES = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -10,8 +10,8 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import narrowgemm as ng
-from benchmarks.models_checks import relative_error
 from harness import on
+from harness.models import relative_error
 from narrowgemm.backend import GemmKernel, journal
 from narrowgemm.nn import Scheme
 from narrowgemm.testing import check_moe

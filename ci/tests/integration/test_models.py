@@ -4,15 +4,16 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from diffusers import WanTransformer3DModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import narrowgemm as ng
-from benchmarks import models_smollm
-from benchmarks.models_checks import checking, relative_error
-from benchmarks.models_speed import WAN_PLANS
-from benchmarks.models_wan import block_arguments, wan
+from benchmarks import models_accuracy
 from harness import on
+from harness.models import checking, relative_error
 from narrowgemm.backend import journal
+
+MIXED_MX = {"*to_out.0": ("mxfp8", "mxfp4"), "*ffn.net.2": ("mxfp8", "mxfp4"), "*": ("mxfp4", "mxfp4")}
 
 
 @pytest.fixture(autouse=True)
@@ -21,10 +22,18 @@ def without_gradients():
         yield
 
 
+def wan(blocks):
+    """A small model with random weights, and its inputs."""
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 128, "ffn_dim": 512, "text_dim": 64, "freq_dim": 32}
+    model = WanTransformer3DModel(num_layers=blocks, **sizes).bfloat16().eval()
+    video = torch.randn(1, model.config.in_channels, 3, 6, 10, dtype=torch.bfloat16)
+    return model, (video, torch.tensor([500]), torch.randn(1, 12, 64, dtype=torch.bfloat16))
+
+
 def test_wan_runs_with_a_mixed_plan():
-    model, inputs = wan(small=True, blocks=2)
+    model, inputs = wan(blocks=2)
     expected = model(*inputs).sample
-    plan = {f"blocks.{pattern}": pair for pattern, pair in WAN_PLANS["mixed MX"].items()}
+    plan = {f"blocks.{pattern}": pair for pattern, pair in MIXED_MX.items()}
     with checking(ng.quantize_model(model, plan)) as findings:
         sample = model(*inputs).sample
     activations = [layer.activations for layer in model.modules() if isinstance(layer, ng.nn.Linear)]
@@ -35,9 +44,11 @@ def test_wan_runs_with_a_mixed_plan():
 
 @pytest.fixture
 def wan_block():
-    model, inputs = wan(small=True)
-    arguments, block = block_arguments(model, inputs), ng.quantize_model(model.blocks[0], WAN_PLANS["mixed MX"])
-    return block, arguments, block(*arguments)
+    (model, inputs), seen = wan(blocks=1), []
+    with model.blocks[0].register_forward_pre_hook(lambda _, arguments: seen.append(arguments)):
+        model(*inputs)
+    block = ng.quantize_model(model.blocks[0], MIXED_MX)
+    return block, seen[0], block(*seen[0])
 
 
 @on("gfx950")
@@ -49,13 +60,12 @@ def test_a_wan_block_runs_on_the_flydsl_kernels(wan_block, machine):
     assert sorted(findings.kernels) == ["flydsl.gfx950.a4w4"] * 7 + ["flydsl.gfx950.a8w4"] * 3
     assert all(choice.kernel.backend != "reference" for choice in ran)
     assert block.ffn.net[2].weight.layout == "aiter_gfx950"
-    print(f"{findings}; differs from the CPU's by {relative_error(actual, expected):.3%}")
     assert relative_error(actual, expected) < 0.01
 
 
 @pytest.mark.exhaustive
 def test_smollm2_keeps_its_perplexity_in_fp8():
-    model = AutoModelForCausalLM.from_pretrained(models_smollm.MODEL, dtype=torch.float32)
-    ids = models_smollm.tokens(models_smollm.MODEL)
+    model = AutoModelForCausalLM.from_pretrained(models_accuracy.MODEL, dtype=torch.float32)
+    ids = AutoTokenizer.from_pretrained(models_accuracy.MODEL)(models_accuracy.ALICE, return_tensors="pt").input_ids
     quantized = ng.quantize_model(copy.deepcopy(model), {"lm_head": None, "*": ("fp8_row", "fp8_row")})
     assert 1 < (quantized(ids, labels=ids).loss - model(ids, labels=ids).loss).exp() < 1.05

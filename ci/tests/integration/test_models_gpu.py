@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 import narrowgemm as ng
-from benchmarks.models_checks import checking
 from harness import on
+from harness.models import checking
 from narrowgemm._cli import main
 
 pytestmark = [on("sm90"), pytest.mark.usefixtures("machine")]

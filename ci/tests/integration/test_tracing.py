@@ -7,8 +7,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import narrowgemm as ng
-from benchmarks.models_checks import check_on_cpu
 from harness import cuda_target, on
+from harness.models import check_on_cpu
 from narrowgemm.backend import journal
 
 CARD = [pytest.mark.gpu, pytest.mark.skipif(cuda_target() is None, reason="needs a GPU")]

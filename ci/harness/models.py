@@ -25,29 +25,22 @@ def check_on_cpu(layer, x, y):
     return check_gemm(y, a, layer.weight, bias=layer.bias)
 
 
-def check_on_device(layer, x, y):
-    """The same bound in torch's float64, for layers too large for numpy. It trusts the quantizer."""
-    return check_gemm(y, quantized_input(layer, x), layer.weight, bias=layer.bias)
-
-
 @dataclass
 class Findings:
     kernels: list[str] = field(default_factory=list)
     shares: list[float] = field(default_factory=list)
 
-    def __str__(self):
-        kernels = ", ".join(sorted(set(self.kernels)))
-        return f"{len(self.shares)} layer calls on {kernels}, worst error/bound {max(self.shares):.2f}"
-
 
 @contextmanager
-def checking(model, check=check_on_cpu):
+def checking(model):
     """Inside it, each call of a quantized layer is checked. Yields the GEMM kernels that ran, and the errors."""
     findings = Findings()
     with ExitStack() as hooks, journal() as ran:
         for layer in model.modules():
             if isinstance(layer, ng.nn.Linear):
-                hook = layer.register_forward_hook(lambda layer, x, y: findings.shares.append(check(layer, x[0], y)))
+                hook = layer.register_forward_hook(
+                    lambda layer, x, y: findings.shares.append(check_on_cpu(layer, x[0], y))
+                )
                 hooks.enter_context(hook)
         yield findings
     findings.kernels = [choice.kernel.name for choice in ran if isinstance(choice.kernel, GemmKernel)]
@@ -56,7 +49,3 @@ def checking(model, check=check_on_cpu):
 def relative_error(actual, expected):
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     return float((actual - expected).norm() / expected.norm())
-
-
-def stored_bytes(model):
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
