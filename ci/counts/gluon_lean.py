@@ -50,7 +50,7 @@ def measure(launch):
 
 def check_lean(case, tile, launch):
     lean = measure(launch)
-    assert (lean.counts.spills, lean.counts.scalar_spills) == (0, 0)
+    assert (lean.counts.spills, lean.counts.scalar_spills) == (0, 0), f"{case} spills on {tile}"
     assert lean.lds_bytes <= LDS_BYTES[case.target]
     assert lean.counts.matrix_opcodes
     assert all(re.fullmatch(widest_matrix_opcode(case, tile), opcode) for opcode in lean.counts.matrix_opcodes)

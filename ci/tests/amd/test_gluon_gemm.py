@@ -28,7 +28,7 @@ EPILOGUES = [
     (torch.float16, torch.float32, "silu"),
     (torch.float32, torch.float16, "relu"),
 ]
-# With the epilogues that these draw, the compiler scatters their sums over the register banks.
+# With the epilogues that these draw, the compiler scatters their accumulators over the register banks.
 KNOWN_MISSES = {
     ("gfx1250-a8w8-int8_tensor-int8_row-plain-plain", 1): 31.5,
     ("gfx1250-a8w8-bf8_tensor-bf8_row-plain-aiter_16x16", 3): 28.9,

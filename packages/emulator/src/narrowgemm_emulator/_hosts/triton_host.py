@@ -123,11 +123,11 @@ def _guarded_compile(source: Any, *args: Any, **kwargs: Any) -> Any:
     )
     kernel = _compile(source, *args, **kwargs)
     if isinstance(triton.runtime.driver.active, _Driver):
-        _keep_from_cards(kernel)
+        _keep_from_gpus(kernel)
     return kernel
 
 
-def _keep_from_cards(kernel: Any) -> None:
+def _keep_from_gpus(kernel: Any) -> None:
     load = kernel._init_handles
 
     def load_if_emulating() -> None:

@@ -15,7 +15,7 @@ Addresser = Callable[[Waves], tuple[Array, Array | None]]
 
 
 def is_coherent(d: Decoding) -> bool:
-    """Whether the access has the scope of the whole card."""
+    """Whether the access has the scope of the whole GPU."""
     return "sc1" in d.modifiers or d.modifiers.get("scope") in ("SCOPE_DEV", "SCOPE_SYS")
 
 
@@ -70,7 +70,7 @@ def buffer_addresser(d: Decoding, operands: list[Operand], size: int, offset: in
             wave = first(doubtful)
             lane = first(doubtful[wave])
             reason = "straddles" if total[wave, lane] < limit[wave, 0] else "is moved only by its scalar offset past"
-            reason += f" the end of its descriptor's {limit[wave, 0]} bytes, where cards and manuals differ"
+            reason += f" the end of its descriptor's {limit[wave, 0]} bytes, where GPUs and manuals differ"
             raise waves.batch.memory.refuse(int(waves.ids[wave]), int(base[wave, 0] + total[wave, lane]), size, reason)
         return base + total, waves.among_active(inside)
 

@@ -123,7 +123,7 @@ def _chained(outer: Function, inner: Function) -> Function:
 
 
 def _approximated(function: Function, kind: str) -> Function:
-    """The card is within an ulp of these correctly rounded results. Its float32 forms have no denormals."""
+    """The GPU is within an ulp of these correctly rounded results. Its float32 forms have no denormals."""
     if kind == "f32":
         return lambda a: flushed(function(flushed(a).astype(np.float64)))
     return lambda a: function(a.astype(np.float64))

@@ -28,7 +28,7 @@ _INDICES = 384
 _GROUP_DWORDS = (4, 8, 4, 4)
 _LONGEST_PIECE = 256
 # AMD-AGI/Primus-Turbo pull request 508 saw a page fault beyond it; ROCm/aiter pull request 4988 cured one with it.
-_INNER_BOUND_DISPUTE = "is kept in the tensor only by a load's inner bound, which may not limit a card's addresses"
+_INNER_BOUND_DISPUTE = "is kept in the tensor only by a load's inner bound, which may not limit a GPU's addresses"
 
 
 class _Shape(NamedTuple):

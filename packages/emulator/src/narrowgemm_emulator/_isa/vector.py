@@ -31,7 +31,7 @@ def with_output_modifiers(d: Decoding, function: Function, kind: str) -> Functio
     if numbers.is_float(kind):
         factor = d.number("mul", 1) / d.number("div", 1)
         if factor != 1:
-            raise Unsupported("an output multiplier is not modelled, as the card ignores it in IEEE mode")
+            raise Unsupported("an output multiplier is not modelled, as the GPU ignores it in IEEE mode")
         if d.flag("clamp"):
             return lambda *values: np.nan_to_num(np.clip(function(*values), 0, 1)) + 0
     elif re.fullmatch(r"v_(pk_)?(add|sub|subrev|mad)(_nc)?_[iu](16|32)", d.name) and d.flag("clamp"):

@@ -1,1 +1,1 @@
-"""The state of a card, the checks on it, and the loop that drives its waves."""
+"""The state of a GPU, the checks on it, and the loop that drives its waves."""

@@ -69,7 +69,7 @@ class GlobalMemory:
         return inside
 
     def check_passed_over(self, waves: Array, addresses: Array, size: int, reason: str) -> None:
-        """A card may fetch and discard these bytes, which is harmless between a tensor's first byte and its last."""
+        """A GPU may fetch and discard these bytes, which is harmless between a tensor's first byte and its last."""
         if not len(addresses):
             return
         for region, part in self._space.regions(addresses):
@@ -79,7 +79,7 @@ class GlobalMemory:
                 raise self.refuse(int(waves[part][first(beyond)]), int(starts[first(beyond)]), size, reason)
 
     def refuse(self, wave: int, address: int, size: int, reason: str) -> Violation:
-        """The fault for an access whose outcome on a card is not settled."""
+        """The fault for an access whose outcome on a GPU is not settled."""
         region, _ = next(self._space.regions(np.array([address])))
         if region is None:
             return Violation("unsettled", f"the access at {address:#x} {reason}", wave)
@@ -122,8 +122,8 @@ class GlobalMemory:
         size: int,
     ) -> None:
         if race := check(self.group_of_wave[waves], offsets + region.view.start, size):
-            at, rival = race
-            other = "an atomic" if rival < 0 else f"workgroup {tuple(self._workgroups[rival].tolist())}"
+            at, earlier = race
+            other = "an atomic" if earlier < 0 else f"workgroup {tuple(self._workgroups[earlier].tolist())}"
             why = f", which {other} writes with nothing to order the two"
             raise _violation("global-race", verb, region, waves[at], offsets[at], size, why)
 

@@ -69,24 +69,24 @@ class Ownership:
         self._synchronised = np.zeros(workgroups, bool)
 
     def read(self, groups: Array, addresses: Array, size: int) -> tuple[int, int] | None:
-        """The first racing access and its rival workgroup, which is negative for an atomic."""
-        return self._rival(groups, self._stamps.get(addresses, size))
+        """The first racing access and the workgroup that it conflicts with, which is negative for an atomic."""
+        return self._conflict(groups, self._stamps.get(addresses, size))
 
     def write(self, groups: Array, addresses: Array, size: int) -> tuple[int, int] | None:
         cells = self._stamps.cells(addresses, size, create=True)
-        earlier = self._rival(groups, self._stamps[cells])
+        earlier = self._conflict(groups, self._stamps[cells])
         self._stamps[cells] = self._current[groups][:, None]
         self._wrote[groups] = True
-        return earlier or self._rival(groups, self._stamps[cells])
+        return earlier or self._conflict(groups, self._stamps[cells])
 
     def update(self, groups: Array, addresses: Array, size: int) -> tuple[int, int] | None:
         cells = self._stamps.cells(addresses, size, create=True)
         stamps = self._stamps[cells]
-        rival = self._rival(groups, np.where(stamps == self._ATOMIC, 0, stamps))
+        conflict = self._conflict(groups, np.where(stamps == self._ATOMIC, 0, stamps))
         self._stamps[cells] = self._ATOMIC
         self.acquire(groups)
         self.release(groups)
-        return rival
+        return conflict
 
     def acquire(self, groups: Array) -> None:
         self._synchronised[groups] = True
@@ -99,7 +99,7 @@ class Ownership:
         self._writer[fresh], self._wrote[renewed] = renewed, False
         self._used += len(renewed)
 
-    def _rival(self, groups: Array, stamps: Array) -> tuple[int, int] | None:
+    def _conflict(self, groups: Array, stamps: Array) -> tuple[int, int] | None:
         access, granule = np.nonzero((stamps != 0) & (stamps != self._current[groups][:, None]))
         stamp, group = stamps[access, granule], groups[access]
         writer = self._writer[stamp]

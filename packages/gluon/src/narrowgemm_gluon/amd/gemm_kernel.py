@@ -1,6 +1,7 @@
 """The GEMM of both targets: find the tile, run the target's main loop on it, and store it. Then a split K's reduction.
 
-What can depend on M is passed singly and left unspecialized, because Triton specializes whatever is in a tuple.
+What can depend on M, or would only multiply the compiles, is passed singly and left unspecialized, because Triton
+specializes whatever is in a tuple.
 """
 
 from typing import NamedTuple
@@ -8,13 +9,14 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .compiler import sched_barrier
+from .compiler import not_before, sched_barrier
 from .epilogue import Output, column_terms, finish, gate_blocks, row_terms, store_layout, store_tile
 from .limits import LONGEST_STRIDE
 from .operands import Operand
 from .scheduler import Assignment, Routing, assign
 
 _LONGEST_K = gl.constexpr(LONGEST_STRIDE)
+_SCALE_STRIDES = ("a_scale_matrix", "a_scale_row", "a_scale_word", "w_scale_matrix", "w_scale_row")
 
 
 class Matrices(NamedTuple):
@@ -77,17 +79,19 @@ def _store_zeros(
         store_tile(origin + left * strides[2], strides, zeros, rows, columns - left, LANES)
 
 
-@gluon.jit(do_not_specialize=["a_scale_matrix", "a_scale_row", "a_scale_word", "a_rows", "M"])
+@gluon.jit(do_not_specialize=[*_SCALE_STRIDES, "a_rows", "M", "split_tiles"])
 def gemm(
     a_data: gl.tensor, a_strides: gl.tuple, a_scale: gl.tensor,
-    a_scale_matrix: gl.tensor, a_scale_row: gl.tensor, a_scale_word: gl.tensor, a_rows: gl.tensor,
-    w: Matrices, out: Output, routing: Routing, M: gl.tensor, N: gl.tensor, K: gl.tensor, split_length: gl.tensor,
+    a_scale_matrix: gl.tensor, a_scale_row: gl.tensor, a_scale_word: gl.tensor,
+    w_data: gl.tensor, w_strides: gl.tuple, w_scale: gl.tensor,
+    w_scale_matrix: gl.tensor, w_scale_row: gl.tensor, w_scale_word: gl.tensor,
+    out: Output, routing: Routing, a_rows: gl.tensor, M: gl.tensor, N: gl.tensor, K: gl.tensor, split_tiles: gl.tensor,
     TRAITS: gl.constexpr, ACTIVATION: gl.constexpr, GATE: gl.constexpr, SCHEDULE: gl.constexpr,
     MAIN_LOOP: gl.constexpr, TILE: gl.constexpr, NON_TEMPORAL: gl.constexpr,
 ) -> None:  # fmt: skip
     """`N` counts the rows of each of the weight's halves.
 
-    With a `split_length`, `out` takes the accumulators of each such part of K, as [batch, splits, M, N].
+    With `split_tiles`, `out` takes the accumulators of each run of so many K tiles, as [batch, splits, M, N].
     `MAIN_LOOP` sums `length` of K from `start`, and returns the tile as a tuple of rows of equal blocks.
     """
     WIDTH: gl.constexpr = TILE.n // TRAITS.halves
@@ -104,13 +108,14 @@ def gemm(
             _store_zeros(origin, out.strides, tile.rows, (N - left) >> PAIRED, TILE.m, WIDTH >> PAIRED, SCHEDULE.lanes)
             return
 
-    if split_length is None:
+    if split_tiles is None:
         start, length = gl.to_tensor(0), gl.to_tensor(K)
-    else:
-        start = gl.program_id(1) * split_length
-        length = gl.minimum(K - start, split_length)
+    else:  # counted in K tiles, the compiler sees that a start is aligned to 16 bytes even of 4-bit elements
+        start = gl.program_id(1) * split_tiles * TILE.k
+        length = gl.minimum(K - start, split_tiles * TILE.k)
     given = Matrices(a_data, a_strides, a_scale, (a_scale_matrix, a_scale_row, a_scale_word))
     a = _operand(given, batch, tile.a_top, tile.rows, routing.gather, a_rows, TRAITS.a)
+    w = Matrices(w_data, w_strides, w_scale, (w_scale_matrix, w_scale_row, w_scale_word))
     halves = _weights(w, matrix, left, N, TRAITS)
     # The mask changes nothing, but shows the compiler that no offset along K is negative or overflows.
     blocks = MAIN_LOOP(a, halves, start, length & (_LONGEST_K - 1), TRAITS, TILE, NON_TEMPORAL)
@@ -122,7 +127,7 @@ def gemm(
     OUT: gl.constexpr = out.data.dtype.element_ty
     origin, columns = _origin(out, tile.top, left >> PAIRED), (N - left) >> PAIRED
     rows: gl.tuple = ()
-    if split_length is not None:
+    if split_tiles is not None:
         origin += (batch * gl.num_programs(1) + gl.program_id(1)) * M * N
     else:
         origin += batch * out.strides[0]
@@ -130,10 +135,10 @@ def gemm(
             rows += (row_terms(a, i * BLOCK_M + gl.arange(0, BLOCK_M, gl.SliceLayout(1, LAYOUT))),)
     for j in gl.static_range(ACROSS):  # by columns, so that few of their scales and biases are held at once
         n = j * BLOCK_N + gl.arange(0, BLOCK_N, gl.SliceLayout(0, LAYOUT))
-        if split_length is None:
+        if split_tiles is None:
             terms = [column_terms(half, n, out, matrix) for half in halves]
         for i in gl.static_range(len(blocks)):
-            if split_length is None:
+            if split_tiles is None:
                 finished: gl.tuple = ()
                 for half in gl.static_range(len(halves)):
                     finished += (finish(blocks[i][half * ACROSS + j], rows[i], terms[half], ACTIVATION, OUT),)
@@ -141,9 +146,8 @@ def gemm(
             else:
                 y = blocks[i][j]
             offset = i * BLOCK_M * out.strides[1] + j * y.shape[1] * out.strides[2]
-            store_tile(
-                origin + offset, out.strides, y, tile.rows - i * BLOCK_M, columns - j * y.shape[1], SCHEDULE.lanes
-            )
+            height = not_before(tile.rows - i * BLOCK_M)  # or the rows' masks would be kept for later columns
+            store_tile(origin + offset, out.strides, y, height, columns - j * y.shape[1], SCHEDULE.lanes)
             sched_barrier()  # interleaving the blocks would spill their masks
 
 

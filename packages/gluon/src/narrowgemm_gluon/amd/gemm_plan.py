@@ -117,11 +117,12 @@ def plan_gemm(problem: GemmProblem, config: Config, main_loop: Any, options: Map
     out = Output(Pointer("out", problem.out.dtype), problem.out.strides, *bias)
     finishing = traits, epilogue.activation, epilogue.gate
 
-    def product(out: Output, splits: int, length: int | None, finishing: tuple[Any, ...]) -> Launch:
+    def product(out: Output, splits: int, split_tiles: int | None, finishing: tuple[Any, ...]) -> Launch:
         halves = finishing[0].halves
-        source = a.data, a.strides, a.scale, *a.scale_strides, problem.a.data.shape[1] if routing.gather else None
-        sizes = problem.m, problem.n // halves, problem.k, length
-        arguments = (*source, w, out, routing, *sizes, *finishing, schedule, main_loop, tile, config.non_temporal)
+        sources = [part for side in (a, w) for part in (side.data, side.strides, side.scale, *side.scale_strides)]
+        a_rows = problem.a.data.shape[1] if routing.gather else None
+        sizes = a_rows, problem.m, problem.n // halves, problem.k, split_tiles
+        arguments = (*sources, out, routing, *sizes, *finishing, schedule, main_loop, tile, config.non_temporal)
         grid = down * ceil_div(problem.n // halves, tile.n // halves), splits
         return Launch(gemm, grid, arguments, {"num_warps": tile.waves, **OPTIONS, **options})
 
@@ -132,7 +133,7 @@ def plan_gemm(problem: GemmProblem, config: Config, main_loop: Any, options: Map
 
     partials = Pointer("partials", torch.int32 if traits.a.element == "int8" else torch.float32)
     unfinished = Output(partials, (0, problem.n, 1), None, (0, 0))
-    first = product(unfinished, splits, length, (replace(traits, halves=1), None, None))
+    first = product(unfinished, splits, length // tile.k, (replace(traits, halves=1), None, None))
     finishing = replace(traits, halves=gate_halves(problem)), epilogue.activation, epilogue.gate
     n, width = problem.n // gate_halves(problem), _REDUCED_PER_LANE * schedule.lanes
     arguments = (

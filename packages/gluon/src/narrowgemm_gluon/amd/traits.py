@@ -42,7 +42,7 @@ class OperandTraits:
 
     @property
     def upcast(self) -> bool:
-        """Whether its elements are widened in registers."""
+        """Whether its elements are upcast in registers."""
         return self.bits == 4 and self.matrix_type != "e2m1"
 
     @property

@@ -94,10 +94,8 @@ def _data_stream(
     place = gl.arange(0, PLACES, gl.SliceLayout(1, LAYOUT)) % (ROWS * CHUNKS)
     chunks_per_row = operand.row_stride // 16
     if TRAITS.shuffled:
-        row, chunk = (
-            skipped + source_rows(operand, FIRST + place // (16 * CHUNKS) * 16 + place % 16),
-            place // 16 % CHUNKS,
-        )
+        row = skipped + source_rows(operand, FIRST + place // (16 * CHUNKS) * 16 + place % 16)
+        chunk = place // 16 % CHUNKS
         source = (row & -16) * chunks_per_row + chunk * 16 + (row & 15)
     else:
         PANEL: gl.constexpr = _panel_chunks(TRAITS, TILE.k)

@@ -5,15 +5,18 @@ from functools import cache, partial
 from typing import Any
 
 from narrowgemm.backend import Backend, GemmProblem, Plan
+from narrowgemm.backend.amd_time import Work
+from narrowgemm_formats import ceil_div
 
 from ..gemm_records import A8_MX, A8W8, A16W4, GROUP, MXFP4, AmdGemm
 from ..limits import CHUNK, LDS_BYTES, WORD
 from ..quantize_record import MxQuantizer, Strip
 from ..tiles import Config, Fitted, TileLimits, fit
-from ..traits import MATRIX_K, OperandTraits, Traits
+from ..traits import MATRIX_K, OperandTraits, Traits, traits_of
 from .group_layouts import GROUP_LAYOUTS
 
 _LDS = LDS_BYTES["gfx950"]
+_UPCAST_RATE = 77e3  # weights per microsecond and CU: two vector instructions each, on 64 lanes a clock at 2.4 GHz
 _DECODE_STAGES, _PREFILL_STAGES = range(3, 5), range(2, 3)
 _LIMITS = (
     *(TileLimits(m, n, 512, _DECODE_STAGES, _LDS, True) for m, n in ((16, 32), (16, 64), (32, 64))),
@@ -76,6 +79,15 @@ class Gemm(AmdGemm):
 
     def fitted_tiles(self, problem: GemmProblem, traits: Traits) -> Sequence[Fitted]:
         return _fitted_tiles(traits)
+
+    def modelled_times(self, problem: GemmProblem) -> dict[Config, float]:
+        """With what the fitted model leaves out: each row of tiles upcasts the weights, and decodes their scales."""
+        times, traits, work = super().modelled_times(problem), traits_of(problem), Work.of(problem)
+        if traits.a.bits == 16 and traits.partial_k:
+            for config in times:
+                rounds = ceil_div(work.tiles(config.tile.m, config.tile.n) * config.splits, work.compute_units)
+                times[config] += rounds * config.tile.n * work.k / config.splits / _UPCAST_RATE
+        return times
 
     def plan(self, problem: GemmProblem, config: Config) -> Plan:
         from ..gemm_plan import plan_gemm
