@@ -77,3 +77,14 @@ def test_one_wrong_element_is_enough():
         wrong[at] = value
         with pytest.raises(MismatchError, match="1 of 6"):
             expected.check(wrong)
+
+
+@pytest.mark.parametrize(
+    ("row", "right"), [([np.inf, 1], np.inf), ([-np.inf, 1], -np.inf), ([np.inf, -np.inf], np.nan)]
+)
+def test_an_infinite_operand_frees_no_output(row, right):
+    expected = expect(np.float32([row]), np.ones((1, 2), np.float32))
+    assert expected.check(np.float32([[right]])) == 0
+    for wrong in (7, -np.inf if right > 0 else np.inf):
+        with pytest.raises(MismatchError):
+            expected.check(np.float32([[wrong]]))

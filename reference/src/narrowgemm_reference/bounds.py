@@ -53,7 +53,8 @@ class Expected:
             error = abs(actual - self.value)
             overflowed = xp.isinf(actual) & (xp.sign(actual) * self.value + self.bound > self.largest)
             both_nan = xp.isnan(actual) & xp.isnan(self.value)
-            unconstrained = xp.isinf(self.bound)
+            # A kernel may make NaN of an infinite operand, but neither a number nor the other infinity.
+            unconstrained = xp.isinf(self.bound) & (xp.isfinite(self.value) | xp.isnan(actual))
             share = xp.where((error == 0) | overflowed | both_nan | unconstrained, 0, error / self.bound)
         wrong = ~(share <= 1)
         if wrong.any():
