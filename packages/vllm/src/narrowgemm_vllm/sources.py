@@ -80,7 +80,7 @@ class Foreign:
     scheme: Scheme
     method: Any
     packing: Int4Packing | None = None
-    hadamard: None = None
+    hadamard: int | None = None
 
     def read(self, layer: Any, stem: str, widths: Sequence[int], format: Format) -> Loaded:
         held = Format.of(self.scheme.weights)

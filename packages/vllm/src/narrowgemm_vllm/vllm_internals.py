@@ -17,12 +17,15 @@ from vllm.model_executor.layers.fusion import fused_act_quant
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.quantization.compressed_tensors.transform import linear as transforms
 from vllm.model_executor.layers.quantization.online.fp8 import OnlineLinearBase
 from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 from vllm.model_executor.layers.quantization.utils import quant_utils
 
 from narrowgemm import Format, Gate
+from narrowgemm._checkpoints.peers.layer import check_sylvester
+from narrowgemm._tensor.parts import LARGEST_HADAMARD
 from narrowgemm.nn import Scheme
 from narrowgemm_formats import INT4_PACKINGS, ceil_div
 from narrowgemm_formats.packings import Int4Packing
@@ -254,7 +257,8 @@ class LinearMethod(_ProcessedOnce, OnlineLinearBase):  # type: ignore[misc]
             with skip_checkpoint_backend_selection():
                 own_method.create_weights(layer, *arguments, **keywords)
             shared_scale = getattr(layer, "input_scale", None) is not None and layer.input_scale.numel() == 1
-            _count_repeats(layer, ["weight_shape", *["input_scale"] * shared_scale], len(layer.output_partition_sizes))
+            shared = ["weight_shape", "input_rotation", *["input_scale"] * shared_scale]
+            _count_repeats(layer, shared, len(layer.output_partition_sizes))
             vars(layer).pop("scheme", None)  # vLLM's log would name its kernel
 
 
@@ -394,10 +398,69 @@ def _held(method: Any, input_bits: Callable[[], int | None]) -> _Held | None:
     return None
 
 
+def _is_our_rotation(size: int | None) -> bool:
+    return size is not None and size.bit_count() == 1 and 2 <= size <= LARGEST_HADAMARD
+
+
+def _shared_rotation(inputs: Sequence[Any], outputs: Sequence[Any], parts: int) -> int | None:
+    """The block size, if compressed-tensors' transforms of a layer's parts are one rotation that we have."""
+    if outputs or len(inputs) != parts or any(each.scheme != inputs[0].scheme for each in inputs):
+        return None
+    scheme = inputs[0].scheme
+    return (
+        scheme.head_dim
+        if scheme.type == "hadamard" and not scheme.randomize and _is_our_rotation(scheme.head_dim)
+        else None
+    )
+
+
+def _rotation_of_experts(config: Any, layer: Any, prefix: str) -> int | None:
+    """vLLM has no transforms for experts, and would run them without."""
+    described = getattr(config, "transform_config", None)
+    if described is None:
+        return None
+    names = [name for name in (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name) if name]
+    expert = torch.nn.Linear(1, 1, device="meta")
+    found = [transforms.get_linear_transform_schemes(expert, f"{prefix}.0.{name}", described, {}) for name in names]
+    inputs, outputs = ([each for by_part in side for each in by_part.values()] for side in zip(*found, strict=True))
+    size = _shared_rotation(inputs, outputs, len(names))
+    if size is None and (inputs or outputs):
+        raise ValueError(f"{prefix} has transforms other than one block Hadamard rotation of all its experts' inputs")
+    return size
+
+
+def _accept_matrix(layer: Any, name: str) -> None:
+    """A place for compressed-tensors' stored rotation, which is checked and not kept."""
+
+    def weight_loader(param: torch.Tensor, matrix: torch.Tensor, *_: Any, **__: Any) -> None:
+        check_sylvester(f"the rotation of {layer.prefix}", matrix)
+
+    holder = torch.nn.Module()
+    holder.weight = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+    vars(holder.weight)["weight_loader"] = weight_loader
+    layer.register_module(name, holder)
+
+
+def _without_rotation(config: Any, layer: Any, prefix: str, method: Any) -> tuple[Any, int | None]:
+    """The method inside one that only rotates its input as our quantizers can, and the size of the blocks."""
+    if is_experts(layer):
+        return method, _rotation_of_experts(config, layer, prefix)
+    if type(method).__name__ == "InputHadamardLinearMethod" and _is_our_rotation(method.size):
+        return method.quant_method, method.size
+    if isinstance(method, transforms.CompressedTensorsLinearTransformMethod):
+        inputs, outputs = list(method.input_tfms.values()), list(method.output_tfms.values())
+        parts = transforms.get_layer_partition_names(prefix, config.packed_modules_mapping)
+        if size := _shared_rotation(inputs, outputs, len(parts)):
+            _accept_matrix(layer, f"{inputs[0].scheme_name}_input")
+            return method.quant_method, size
+    return method, None
+
+
 def foreign_source(config: Any, layer: Any, prefix: str, own_method: Callable[[], Any]) -> Foreign | str:
     """How to read a layer through vLLM's own method, or why we do not."""
     with skip_checkpoint_backend_selection():
-        method = own_method()
+        whole = own_method()
+    method, hadamard = _without_rotation(config, layer, prefix, whole)
     if method is None or type(method).__name__.startswith("Unquantized"):
         return "it is stored in floats"
     by_scheme = type(method).__name__ in ("CompressedTensorsLinearMethod", "QuarkLinearMethod")
@@ -410,6 +473,6 @@ def foreign_source(config: Any, layer: Any, prefix: str, own_method: Callable[[]
     if held is None or held.weights is None or held.activations is ...:
         return f"narrowgemm does not read what {type(described).__name__} holds"
     static = held.activations in ("fp8_tensor", "int8_tensor", "nvfp4")
-    return Foreign(
-        Scheme(held.activations, held.weights, input_scale="calibrated" if static else None), method, held.packing
-    )
+    scheme = Scheme(held.activations, held.weights, input_scale="calibrated" if static else None)
+    loads_its_rotation = type(whole).__name__ == "InputHadamardLinearMethod"
+    return Foreign(scheme, whole if loads_its_rotation else method, held.packing, hadamard)

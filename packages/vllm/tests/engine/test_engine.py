@@ -105,6 +105,7 @@ FLOATS, EIGHT_BITS, FOUR_BITS = 0.02, 0.06, 0.2  # the tolerances, by the activa
         ("awq_gemm", ATTENTION | MLP, FLOATS),
         ("ct_fp8_dynamic", ATTENTION | MLP, EIGHT_BITS),
         ("ct_mxfp4", ATTENTION | MLP, FOUR_BITS),
+        ("ct_mxfp4_hadamard", ATTENTION | MLP, FOUR_BITS),
         ("ct_nvfp4", ATTENTION | MLP, FOUR_BITS),
         ("ct_w4a16", ATTENTION | MLP, FLOATS),
         ("ct_w4a16_asym", ATTENTION | MLP, FLOATS),
@@ -123,6 +124,56 @@ FLOATS, EIGHT_BITS, FOUR_BITS = 0.02, 0.06, 0.2  # the tolerances, by the activa
 )
 def test_another_quantizers_checkpoint(name, layers, tolerance):
     check(run(observe, FIXTURES[name]), our_model(FIXTURES[name]), layers, tolerance)
+
+
+def edit_config(folder, edit):
+    config = json.loads((folder / "config.json").read_text())
+    edit(config)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_quarks_rotation_and_its_reload(tmp_path):
+    folder = shutil.copytree(FIXTURES["quark_mxfp4"], tmp_path / "rotated")
+    sylvester = torch.tensor([[(-1) ** (i & j).bit_count() for j in range(64)] for i in range(64)], dtype=torch.int8)
+    tensors = load_file(FIXTURES["quark_mxfp4"] / "model.safetensors")
+    layers = [name.removesuffix("weight_scale") for name in tensors if name.endswith("weight_scale")]
+    tensors |= {f"{layer}input_rotation": sylvester.clone() for layer in layers}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    rotation = [{"name": "rotation", "online_r1_rotation": True}]
+    edit_config(folder, lambda config: config["quantization_config"].update(algo_config=rotation))
+    for seen in run(reloading(folder), folder):
+        check(seen, our_model(folder), ATTENTION | MLP, FOUR_BITS)
+        assert "hadamard" in seen["features"]
+
+
+def test_compressed_tensors_rotation_is_reloaded_and_split_over_two_ranks():
+    folder = FIXTURES["ct_mxfp4_hadamard"]
+    for seen in run(reloading(folder), folder, ranks=2):
+        assert distance(seen["log_probabilities"], expected_of(our_model(folder))) < FOUR_BITS
+
+
+def test_rotated_experts_are_served_with_their_rotation(tmp_path):
+    rotated = json.loads((FIXTURES["ct_mxfp4_hadamard"] / "config.json").read_text())["quantization_config"]
+    for use in rotated["transform_config"]["config_groups"]["v"]["apply"]:
+        use["targets"] = ["re:.*_proj$"]
+    folder = shutil.copytree(FIXTURES["qwen3_moe_ct_fp8_block"], tmp_path / "rotated")
+    edit_config(
+        folder, lambda config: config["quantization_config"].update(transform_config=rotated["transform_config"])
+    )
+    check(run(observe, folder), our_model(folder), ATTENTION | EXPERTS, EIGHT_BITS)
+
+
+def test_modelopts_config_in_a_file_of_its_own(tmp_path):
+    folder = edit_config(
+        shutil.copytree(FIXTURES["modelopt_fp8"], tmp_path / "old"), lambda c: c.pop("quantization_config")
+    )
+    described = {
+        "producer": {"name": "modelopt"},
+        "quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]},
+    }
+    (folder / "hf_quant_config.json").write_text(json.dumps(described))
+    check(run(observe, folder), our_model(folder), ATTENTION | MLP, EIGHT_BITS)
 
 
 @pytest.mark.parametrize("kind", EXPORTS)
