@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 
 import narrowgemm as ng
 from harness import on
@@ -176,12 +177,25 @@ def test_experts_are_built_for_a_target_and_on_the_meta_device(target):
             ng.nn.Experts(down, down, gate=ng.Gate("silu"))
 
 
-def test_a_router_is_quantized_only_by_its_own_name():
+@pytest.mark.parametrize(
+    ("router", "beside"), [("gate", "experts"), ("shared_expert_gate", "experts"), ("router", "mlps")]
+)
+def test_a_router_is_quantized_only_by_its_own_name(router, beside):
     def block():
-        return nn.ModuleDict({"gate": nn.Linear(32, 2), "experts": nn.ModuleList([nn.Linear(32, 32)])})
+        return nn.ModuleDict({router: nn.Linear(32, 2), beside: nn.ModuleList([nn.Linear(32, 32)])})
 
-    assert type(ng.quantize_model(block(), {"*": INT8}).gate) is nn.Linear
-    assert type(ng.quantize_model(block(), {"*gate": INT8}).gate) is ng.nn.Linear
+    assert type(ng.quantize_model(block(), {"*": INT8})[router]) is nn.Linear
+    assert type(ng.quantize_model(block(), {f"*{router}": INT8})[router]) is ng.nn.Linear
+
+
+def test_a_forward_mode_tangent_raises_and_is_not_dropped():
+    experts, (x, ids, weights) = experts_of().requires_grad_(False).experts, routing()
+    linear = ng.nn.Linear(ng.quantize(torch.randn(8, 128), "mxfp4"))
+    with forward_ad.dual_level():
+        assert torch.equal(linear(x), ng.gemm(x, linear.weight))
+        for call in (linear, lambda x: experts(x, ids, weights)):
+            with pytest.raises(NotImplementedError, match="jvp"):
+                call(forward_ad.make_dual(x, x))
 
 
 @pytest.mark.parametrize(

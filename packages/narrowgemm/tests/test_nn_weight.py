@@ -130,7 +130,7 @@ EACH_KIND_OF_GRID = pytest.mark.parametrize(
 
 
 def floats_and_weight(scheme):
-    floats = torch.randn(256, 512)
+    floats = torch.randn(256, 512) * (0.5 * torch.randn(512)).exp()
     model = nn.Sequential(nn.Linear(512, 256))
     model[0].weight.data = floats.clone()
     return floats, ng.quantize_model(model, {"0": scheme}, progress=False)[0].weight

@@ -10,6 +10,7 @@ from functools import reduce
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 
 def _private(module: str, name: str, otherwise: Any) -> Any:
@@ -36,6 +37,12 @@ empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], 
 in_dispatch_mode: Callable[[], bool] = _private(
     "torch.utils._python_dispatch", "is_in_torch_dispatch_mode", lambda: True
 )
+
+
+def in_forward_ad() -> bool:
+    """Whether a tensor may have a forward-mode tangent."""
+    return getattr(forward_ad, "_current_level", -1) >= 0
+
 
 # Without these, our containers are opaque to torch.export, which then says so.
 register_pytree_node: Callable[..., None] = _private(

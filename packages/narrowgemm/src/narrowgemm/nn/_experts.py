@@ -8,6 +8,7 @@ from torch import Tensor
 from narrowgemm_formats import Format
 from narrowgemm_reference import Gate
 
+from .._dispatch.torch_internals import in_forward_ad
 from .._ops.arguments import check_gate
 from .._ops.moe import moe
 from .._ops.prepare import check_expert_weights, checked_input_scales
@@ -137,7 +138,8 @@ class Experts(QuantizedModule):
             if held[2] is None and held[3] is None:  # Llama-4 zeroes the rows that an expert was not chosen for
                 top_k_index = torch.where((x != 0).any(-1, keepdim=True), top_k_index, -1)
         tensors = (x.to(autocast_type(x.device) or x.dtype), top_k_index, top_k_weights, *held)
-        if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+        wanted = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+        if wanted or in_forward_ad():
             y: Tensor = _StraightThrough.apply(*tensors, self)  # type: ignore[no-untyped-call]
         else:
             y = self._product(*tensors)

@@ -252,5 +252,5 @@ class QuantizedModule(torch.nn.Module):
     def _no_weight_gradient(self) -> RuntimeError:
         return RuntimeError(
             f"{self._label} has no gradient for its weight, which requires one; call requires_grad_(False) on the "
-            "weight, and train an adapter such as LoRA"
+            "weight and train an adapter such as LoRA, or leave the layer out of the plan"
         )

@@ -35,9 +35,10 @@ def is_transposed(module: Any) -> bool:
 
 
 def routers(modules: Mapping[str, torch.nn.Module]) -> set[str]:
-    """The modules in a `gate` or `router` that sits beside `experts`."""
+    """The modules in any `router`, or in a `gate` or `shared_expert_gate` that sits beside `experts`."""
     blocks = [name.removesuffix("experts") for name in modules if name.rpartition(".")[2] == "experts"]
-    roots = [block + name for block in blocks for name in ("gate", "router") if block + name in modules]
+    roots = [block + name for block in blocks for name in ("gate", "shared_expert_gate") if block + name in modules]
+    roots += [name for name in modules if name.rpartition(".")[2] == "router"]
     return {name for root in roots for name, _ in modules[root].named_modules(prefix=root)}
 
 

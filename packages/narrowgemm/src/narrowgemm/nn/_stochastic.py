@@ -42,7 +42,9 @@ def rounded_stochastically(nearest: QTensor, values: torch.Tensor) -> QTensor:
     others = (places + residuals.sign().int()).clamp(0, len(grid) - 1)
     steps = (grid[others] - elements).abs()
     distances = torch.minimum(residuals.abs(), steps)  # a value that saturates has no other code
-    if not _crowd_the_grid(distances * (rounded != 0), steps):  # any weight may have many values near zero
+    # Any weight may have many values near zero, and its scales bring others near the largest element.
+    telling = (rounded != 0) & (elements.abs() < ELEMENTS[nearest.format.element].largest)
+    if not _crowd_the_grid(distances * telling, steps):
         return nearest
     draws = torch.rand(values.shape, generator=torch.Generator(values.device).manual_seed(0), device=values.device)
     data = codes[torch.where(draws * steps < distances, others, places)]
