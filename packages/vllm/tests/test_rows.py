@@ -8,7 +8,7 @@ import torch
 import narrowgemm as ng
 from narrowgemm.nn import Scheme
 from narrowgemm_formats import INT4_PACKINGS
-from narrowgemm_vllm.rows import fused, in_blocks, served_format
+from narrowgemm_vllm.rows import as_records, from_records, fused, in_blocks, record_size, served_format
 from narrowgemm_vllm.sources import Foreign
 
 
@@ -30,6 +30,15 @@ def test_fused_parts_keep_their_values(format, widths, whole, served):
     weight = in_blocks(fused(parts), ng.Format.of(served))
     assert weight.format == served
     assert torch.equal(ng.dequantize(weight), torch.cat([ng.dequantize(part) for part in parts]))
+
+
+@pytest.mark.parametrize("format", ["fp8_tensor", "mxfp4", "nvfp4", "int4:float16:1x32:zero_point", "fp8_block128"])
+def test_a_record_takes_its_scales_wherever_its_row_goes(format):
+    q, order = ng.quantize(torch.randn(130, 144) * torch.rand(130, 1), format), torch.randperm(130)
+    records = as_records(q)
+    assert records.shape == (130, record_size(q.format, 144))
+    moved = from_records(records[order], served_format(q.format, [130], False), 144)
+    assert torch.equal(ng.dequantize(moved), ng.dequantize(q)[order])
 
 
 @pytest.mark.parametrize("name", ["compressed_tensors", "gptq", "awq", "quark_reorder", "quark_order"])

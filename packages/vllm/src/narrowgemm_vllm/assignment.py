@@ -135,6 +135,7 @@ def _float_source(config: Any, prefix: str, options: Options) -> Floats:
 def _stored_source(config: Any, layer: Any, prefix: str, options: Options) -> Stored:
     if options.plan is not None:
         raise ValueError("a plan was given, but narrowgemm has quantized this checkpoint already; leave it out")
+    vllm_internals.rewrite_stored_checkpoints()
     names, layers = config.stored.stored_names, config.stored.layers
     parts = [prefix] if prefix in names else _parts(config, prefix)
     source: Stored | None = shared(prefix, {part: layers.get(names.get(part)) for part in parts})

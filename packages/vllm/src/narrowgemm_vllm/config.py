@@ -73,9 +73,3 @@ class NarrowgemmConfig(QuantizationConfig):  # type: ignore[misc]
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         if self.stored is not None:
             self.stored.rename(hf_to_vllm_mapper.map_name)
-
-    def get_checkpoint_weight_mapper(self) -> Any:
-        from .vllm_internals import with_transform
-
-        mapper = super().get_checkpoint_weight_mapper()
-        return mapper if self.stored is None else with_transform(mapper, self.stored.for_vllm)

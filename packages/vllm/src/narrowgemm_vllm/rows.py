@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from narrowgemm import Format, QTensor
-from narrowgemm._tensor.dtypes import as_bytes
+from narrowgemm._tensor.dtypes import STORAGE, as_bytes
 
 
 def by_row_format(format: Format) -> Format:
@@ -58,3 +58,32 @@ def fused(parts: Sequence[QTensor]) -> QTensor:
         for name, first in tensors[0].items()
     }
     return QTensor.from_parts(format=by_row_format(parts[0].format), **joined)  # type: ignore[arg-type]
+
+
+def _fields(format: Format, k: int) -> dict[str, tuple[int, torch.dtype]]:
+    """How many entries each part has in one row, and their type."""
+    groups = by_row_format(format).scale_shape((1, k))[-1]
+    fields = {"data": (k // format.per_byte, STORAGE[format.element]), "scale": (groups, STORAGE[format.scale])}
+    fields |= {"zero_point": (groups, torch.int8)} if format.zero_point else {}
+    return fields | ({"global_scale": (1, torch.float32)} if format.global_scale else {})
+
+
+def record_size(format: Format, k: int) -> int:
+    return sum(count * dtype.itemsize for count, dtype in _fields(format, k).values())
+
+
+def as_records(q: QTensor) -> torch.Tensor:
+    """Bytes of `[..., N, record_size]`: each row's elements and then its scales, so that they move together."""
+    parts = by_row(q).parts
+    return torch.cat([parts[name].contiguous().view(torch.uint8) for name in _fields(q.format, q.shape[-1])], -1)
+
+
+def from_records(records: torch.Tensor, format: Format, k: int) -> QTensor:
+    """Undoes `as_records`, for a `served_format`."""
+    fields = _fields(format, k)
+    columns = records.split([count * dtype.itemsize for count, dtype in fields.values()], -1)
+    parts = {
+        name: part.clone(memory_format=torch.contiguous_format).view(dtype)
+        for (name, (_, dtype)), part in zip(fields.items(), columns, strict=True)
+    }
+    return in_blocks(QTensor.from_parts(format=by_row_format(format), **parts), format)  # type: ignore[arg-type]

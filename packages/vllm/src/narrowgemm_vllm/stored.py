@@ -1,7 +1,8 @@
 """Checkpoints that `narrowgemm convert` or `save_pretrained` wrote.
 
-Their tensors are rewritten on the way to vLLM's loader, with a scale for every row. vLLM then fuses and shards a
-linear layer's as it would a float weight. The experts are stored in stacks, and are sharded here.
+Before vLLM's model sees it, a weight becomes one matrix of bytes, in which each row has its own scales. vLLM then
+fuses, shards and reorders a linear layer's rows as it would a float weight's: Llama-4's loader, for one, permutes those
+of q and k. Cuts along K are made here, and so are those of the experts, which are stored in stacks.
 """
 
 import re
@@ -14,20 +15,19 @@ import torch
 
 import narrowgemm as ng
 from narrowgemm import Format, QTensor
-from narrowgemm._tensor.dtypes import STORAGE, as_bytes
+from narrowgemm._tensor.dtypes import as_bytes
 from narrowgemm.nn import Scheme
 from narrowgemm.nn._scheme import as_scheme
 from narrowgemm.nn._stored import SCHEME_KEY, take_weight
 from narrowgemm.nn._weight import decoded
 
 from . import vllm_internals
-from .rows import by_row, by_row_format, in_blocks
+from .rows import as_records, by_row, from_records, record_size
 from .sources import Loaded
 
 Named = tuple[str, torch.Tensor]
 
-# The names of a weight's parts as vLLM's parameters. None is a stored name, so rewriting twice changes nothing.
-_PARAMETERS = {"data": "weight", "scale": "row_scale", "zero_point": "row_zero", "global_scale": "row_global"}
+# vLLM's parameters for these entries. Neither is a stored name, so rewriting twice changes nothing.
 _FOR_EACH_PART = {"input_scale": "part_input", "weight_multiplier": "part_multiplier"}
 _STACKS = {"gate_up_proj": "w13_", "down_proj": "w2_"}
 
@@ -59,17 +59,9 @@ class Stored:
     dummies: bool = False
 
     def _add_weight(self, layer: Any, stem: str, shape: Sequence[int], loader: Any) -> None:
-        format = by_row_format(Format.of(self.scheme.weights))
-        groups, split = format.scale_shape(shape), {"input_dim": 1} if format.block[1] else {}
-        described = {
-            "data": (format.data_shape(shape), STORAGE[format.element], {"input_dim": 1}),
-            "scale": (groups, STORAGE[format.scale], split),
-            "zero_point": (groups, torch.int8, split),
-            "global_scale": ((*shape[:-1], 1), torch.float32, {}),
-        }
-        for part in _part_names(format):
-            size, dtype, axes = described[part]
-            _add(layer, stem + _PARAMETERS[part], size, dtype, weight_loader=loader, output_dim=0, **axes)
+        size = (*shape[:-1], record_size(Format.of(self.scheme.weights), shape[-1]))
+        _add(layer, f"{stem}weight", size, torch.uint8, weight_loader=loader, output_dim=0)
+        setattr(layer, f"{stem}narrowgemm_k", shape[-1])
 
     def create_linear(self, layer: Any, widths: Sequence[int], k: int, loader: Any) -> None:
         def load_part(param: torch.Tensor, values: torch.Tensor, shard_id: Any = None) -> None:
@@ -78,7 +70,11 @@ class Stored:
             for index in vllm_internals.fused_parts(shard_id, len(widths)):
                 _copy(param.data[index], own)
 
-        self._add_weight(layer, "", (sum(widths), k), loader)
+        def load_rows(param: torch.Tensor, rows: torch.Tensor, *shard_id: Any, **named: Any) -> Any:
+            """GPT-2's loader transposes a weight, which in its float checkpoints is [K, N]."""
+            return loader(param, rows.T if rows.stride(0) < rows.stride(1) else rows, *shard_id, **named)
+
+        self._add_weight(layer, "", (sum(widths), k), load_rows)
         sizes = {
             "input_scale": self.scheme.input_scale and 1,
             "weight_multiplier": self.smoothed and k,
@@ -96,8 +92,7 @@ class Stored:
                 _add(layer, f"{stem}bias", shape[:2], dtype, weight_loader=_copy)
 
     def read(self, layer: Any, stem: str, widths: Sequence[int], format: Format) -> Loaded:
-        parts = {part: getattr(layer, stem + _PARAMETERS[part]).data for part in _part_names(format)}
-        weight = in_blocks(QTensor.from_parts(format=by_row_format(format), **parts), format)
+        weight = from_records(getattr(layer, f"{stem}weight").data, format, getattr(layer, f"{stem}narrowgemm_k"))
         scales, multipliers = (getattr(layer, stem + name, None) for name in _FOR_EACH_PART.values())
         if multipliers is not None and (multipliers != multipliers[0]).any() and not self.dummies:
             raise ValueError("vLLM runs its parts as one GEMM, but they were smoothed by different factors")
@@ -119,8 +114,16 @@ def _load_stack(layer: Any, stem: str, q: QTensor) -> None:
     share = vllm_internals.expert_share(layer)
     local = by_row(q).map(lambda part: as_bytes(part)[share.experts].view(part.dtype))
     along, gate = ("N", vllm_internals.gate_of(layer)) if stem == "w13_" else ("K", None)
-    for part, values in ng.shard(local, along, share.rank, share.ranks, gate).parts.items():
-        _load_into(layer, stem + _PARAMETERS[part], values)
+    _load_into(layer, f"{stem}weight", as_records(ng.shard(local, along, share.rank, share.ranks, gate)))
+
+
+def _own_columns(layer: Any, q: QTensor) -> QTensor:
+    if q.shape[-1] != layer.input_size:
+        raise ValueError(
+            f"{layer.prefix} has a K of {q.shape[-1]} in the checkpoint, and {layer.input_size} in the model"
+        )
+    ranks = layer.input_size // layer.narrowgemm_k
+    return q if ranks == 1 else ng.shard(q, "K", layer.tp_rank, ranks)
 
 
 def _load_expert_bias(layer: Any, stem: str, bias: torch.Tensor) -> None:
@@ -177,12 +180,12 @@ class StoredCheckpoint:
         waiting: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         for name, tensor in tensors:
             layer, _, entry = name.rpartition(".")
+            if tensor.shape == (0,) and tensor.dtype == torch.uint8:  # a stored weight's own entry, under any name
+                continue
             if layer not in self.layers and entry in self.float_stacks and tensor.ndim == 3:
                 yield f"{layer}.{self.float_stacks[entry]}", tensor
-            elif layer not in self.layers or entry in ("bias", *_FOR_EACH_PART.values()) or entry.startswith("row_"):
+            elif layer not in self.layers or entry in ("weight", "bias", *_STACKS, *_FOR_EACH_PART.values()):
                 yield name, tensor
-            elif entry in ("weight", *_STACKS):
-                yield from [(name, tensor)] * bool(tensor.numel())  # a stored one is empty
             elif entry != SCHEME_KEY and not self._on_another_stage(layer):
                 waiting[layer][entry] = tensor
                 if layer in self.claims:
@@ -221,7 +224,7 @@ class StoredCheckpoint:
                 if stacked:
                     _load_stack(layer, _STACKS[weight], q)
                 else:
-                    yield from ((f"{name}.{_PARAMETERS[part]}", values) for part, values in by_row(q).parts.items())
+                    yield f"{name}.weight", as_records(_own_columns(layer, q))
             if stacked and f"{weight}_bias" in entries:
                 _load_expert_bias(layer, _STACKS[weight], entries.pop(f"{weight}_bias"))
         if "input_scales" in entries:

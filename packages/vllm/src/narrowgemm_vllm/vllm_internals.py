@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from vllm.model_executor.layers.quantization.online.fp8 import OnlineLinearBase
 from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 from vllm.model_executor.layers.quantization.utils import quant_utils
+from vllm.model_executor.model_loader import utils as loader_utils
 
 from narrowgemm import Format, Gate
 from narrowgemm._checkpoints.peers.layer import check_sylvester
@@ -80,9 +82,23 @@ def log_once(text: str) -> None:
     init_logger("vllm.narrowgemm").info_once("%s", text)
 
 
-def with_transform(mapper: Any, transform: Any) -> Any:
-    """A `WeightsMapper` that first passes the checkpoint's stream of named tensors through `transform`."""
-    return replace(mapper, weights_transforms=[transform, *mapper.weights_transforms])
+@cache
+def rewrite_stored_checkpoints() -> None:
+    """From now on, a model whose config has a `stored` checkpoint loads its tensors through that one's `for_vllm`.
+
+    vLLM's own hook for this comes too late, after a model's `load_weights` has changed tensors by their names. So this
+    wraps the function that vLLM calls with each model that it has built.
+    """
+    record_metadata = loader_utils.record_metadata_for_reloading
+
+    def after_building(model: Any) -> None:
+        stored = getattr(get_current_vllm_config().quant_config, "stored", None)
+        if stored is not None:
+            load = model.load_weights
+            model.load_weights = lambda weights, *args, **kwargs: load(stored.for_vllm(weights), *args, **kwargs)
+        record_metadata(model)
+
+    loader_utils.record_metadata_for_reloading = after_building
 
 
 # Its layers.

@@ -33,6 +33,8 @@ def float_model(kind, seed=0):
         "llama": {"attention_bias": True},
         "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256},
         "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+        "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
+        "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 256},
         "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
     }
     torch.manual_seed(seed)
@@ -294,6 +296,25 @@ def test_experts_that_convert_wrote_after_a_start_on_dummies(kind, tmp_path):
 def test_experts_that_are_stored_under_other_names_than_vllms(pattern, layers, tmp_path):
     model = ng.quantize_model(float_model("mixtral").half(), {pattern: (None, "int8_row")})
     check(run(observe, saved(model, tmp_path)), model, layers, FLOATS)
+
+
+@pytest.mark.parametrize("kind", ["llama4_text", "granitemoe"])
+def test_a_stored_model_whose_loader_reorders_rows_or_renames_stacks(kind, tmp_path):
+    model = float_model(kind)
+    for weight in (model.model.layers[0].self_attn.q_proj.weight, model.model.layers[0].self_attn.k_proj.weight):
+        weight.data *= 0.2 + torch.rand(len(weight), 1)  # so that a row with another's scales shows
+    ng.quantize_model(model, {"model.layers.*": (None, "int4:float32:1x64:zero_point")})
+    seen = run(observe, saved(model, tmp_path))
+    assert seen["layers"] >= ATTENTION | EXPERTS
+    assert distance(seen["log_probabilities"], expected_of(model)) < FLOATS
+
+
+def test_a_stored_gpt2(tmp_path):
+    config = transformers.GPT2Config(vocab_size=64, n_embd=128, n_layer=1, n_head=2, activation_function="gelu")
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    seen = run(observe, saved(ng.quantize_model(model, {"*.h.*": (None, "int8_row")}), tmp_path))
+    assert seen["layers"] == {"c_attn", "c_proj", "c_fc"}
+    assert distance(seen["log_probabilities"], expected_of(model)) < FLOATS
 
 
 def test_a_layer_that_vllm_reads_through_an_identity_gives_its_exact_weight(tmp_path):
