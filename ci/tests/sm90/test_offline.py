@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from collections import Counter
 from itertools import product
 
 import pytest
@@ -62,7 +63,9 @@ def test_mixed_pairs_from_checkpoints_have_a_tuned_kernel(a, w, name):
     [
         (torch.bfloat16, "int4:float32:1x32", True),
         (torch.float16, "int4:float32:1x32", False),
-        (torch.bfloat16, "int4:float32:1x32:zero_point", False),
+        (torch.bfloat16, "int4:float32:1x32:zero_point", True),
+        (torch.float16, "int4:float16:1x128:zero_point", True),
+        (torch.bfloat16, "int4_group128", False),
         (torch.bfloat16, "nvfp4", False),
     ],
     ids=str,
@@ -163,6 +166,20 @@ def test_a_tile_compiles_to_wgmmas_that_are_not_serialized(pair, tile, tmp_path)
         marked = r"st\.shared\S+\s+\[%r\d+\+(\d+)\], \{1515870810.*?global_smem;.*?add\.s32\s+%r\d+, %r\d+, (\d+);"
         by_gluon, by_address = re.search(marked, ptx, re.DOTALL).groups()
         assert by_gluon == by_address, "the pipeline is not first in shared memory"
+
+
+@pytest.mark.parametrize("m", [1, 1000])
+def test_a_kernels_key_on_disk_is_the_same_in_every_process(m):
+    """Triton orders the constants that a kernel reaches by name, and those of one name by their modules' addresses."""
+    problem = A8W4.problem(m, 4096, 4096)
+    (launch,) = A8W4.kernel.plan(problem, A8W4.kernel.configs(problem)[0]).launches
+    hash(launch.code_key)
+    reached = launch.function.used_global_vals.items()
+    constants = {
+        (name, repr(value)) for (name, _), (value, _) in reached if isinstance(value, triton.language.constexpr)
+    }
+    assert constants
+    assert [name for name, count in Counter(name for name, _ in constants).items() if count > 1] == []
 
 
 def test_a_prefill_launch_encodes_its_own_boxes():

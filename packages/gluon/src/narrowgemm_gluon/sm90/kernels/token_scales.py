@@ -14,7 +14,7 @@ from ..ptx.warp import LANES, thread
 from .scales import ColumnCodes, Strided, addresses
 from .scheduler import Tile
 
-_COPY = gl.constexpr("""{
+_COPY_SCALE = gl.constexpr("""{
     .reg .pred wanted;
     setp.ne.b32 wanted, $3, 0;
     @wanted cp.async.ca.shared.global [$1], [$2], 4;
@@ -54,7 +54,7 @@ def copy_scales(
         token = i * LANES * gl.num_warps() + thread()
         source = rows[i] + gl.to_tensor(group).to(gl.int64) * scales.group_stride
         arguments = [_slot(pipeline, slot, TRAITS.width) + 4 * token, source, (token < tokens).to(gl.int32)]
-        gl.inline_asm_elementwise(_COPY, "=r,r,l,r,~{memory}", arguments, gl.int32, False, 1)
+        gl.inline_asm_elementwise(_COPY_SCALE, "=r,r,l,r,~{memory}", arguments, gl.int32, False, 1)
 
 
 @gluon.constexpr_function

@@ -49,7 +49,7 @@ def _tensors(w: ng.QTensor) -> dict[str, torch.Tensor]:
         codes = (w.zero_point + 8).view(torch.uint8).mT
         tensors["zero_point"] = (codes[..., 0::2] | codes[..., 1::2] << 4).contiguous().view(torch.int32).mT
     if w.global_scale is not None:
-        tensors["weight_scale_2"] = w.global_scale.expand(*w.shape[:-2], 1, 1)[..., 0]
+        tensors["weight_scale_2"] = w.global_scale.expand(*w.shape[:-2], 1, 1).flatten()
     return tensors
 
 
