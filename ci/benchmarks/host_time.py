@@ -8,6 +8,7 @@ turns, and each figure is the median burst's time for one call.
 """
 
 import argparse
+import gc
 import os
 import statistics
 import tempfile
@@ -84,6 +85,7 @@ def new_m():
     for pair in PAIRS:
         module, extra, choosing = layer(pair), [], []
         ng.warm_up(module, max_tokens=len(x), progress=False)
+        gc.freeze()  # as a server does, or one collection of all that was imported would outweigh the rest
         with mock.patch.object(program, "choose", timed(program.choose, choosing)):
             for m in range(3, len(x), 2):
                 part, times = x[:m], []

@@ -28,6 +28,7 @@ def _flags():
     add("--compile-only", action="store_true", help="fill the compilers' caches and check results; time nothing")
     add("--contenders", type=re.compile, default="", help="only those whose names match")
     add("--workers", type=int, default=min(16, os.cpu_count()), help="processes that compile; 0 skips that stage")
+    add("--side-by-side", type=int, default=3, help="jobs that wait to be timed; each may hold 24 GB of the GPU")
     add("--seconds", type=float, default=math.inf, help="stop after this long")
     add("--folder", type=Path, default=REPORTS)
     return parser.parse_args()
@@ -50,7 +51,7 @@ def _measure(flags, jobs, stored):
     done = [label for label, record in records.read(stored).items() if records.is_current(record, setup)]
     jobs = selected(jobs, flags.patterns, done if flags.resume else ())
     options = {"wanted": flags.contenders.search, "timed": not flags.compile_only, "seconds": flags.seconds}
-    for record in running.run(jobs, workers=flags.workers, **options):
+    for record in running.run(jobs, workers=flags.workers, side_by_side=flags.side_by_side, **options):
         records.append(stored, record | setup)
         print(
             f"{time.monotonic() - start:.1f} s:", record["label"], record["times"], record["failures"] or "", flush=True

@@ -65,11 +65,8 @@ def _four_bit(cases, phases):
         return times[ours] / times[GROUPS_OF_128] if ours in times and GROUPS_OF_128 in times else None
 
     lines = []
-    for mode in suites.FOUR_BIT_MODES:
-        parts, most = (
-            [cases.where(mode=mode, tokens=ms) for ms in phases.values()],
-            suites.FOUR_BIT_WEIGHTS[mode.weights],
-        )
+    for mode, most in suites.FOUR_BIT_COSTS.items():
+        parts = [cases.where(mode=mode, tokens=ms) for ms in phases.values()]
         costs = [part.cell(slowdown, most=most) for part in parts]
         costs += [parts[-1].cell(partial(slowdown, ours=FAST), most=most)]
         ratios = [part.cell(least=1) for part in parts] + [parts[-1].cell(partial(ratio, ours=FAST), least=1)]

@@ -1,11 +1,15 @@
-"""Running jobs in other processes: first each contender alone and in parallel, to compile, then one job at a time."""
+"""Running jobs in other processes: first each contender alone and in parallel, to compile, then whole jobs, to time."""
 
+import fcntl
 import gc
 import math
 import sys
 import time
 from collections import defaultdict
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from tempfile import NamedTemporaryFile
 
 import torch
 
@@ -41,12 +45,25 @@ def _compile(job, name, tell):
         tell(f"{job.label(case)}: {name}: {failures[name]}" if failures else None)
 
 
-def _measure(job, names, tell):
-    for case, calls, failures in _each_case(job, names):
-        times = job.times(case, calls) if calls else {}
-        about = {"suite": job.suite, "mode": str(job.mode), "subject": job.subject, **case._asdict()}
-        rounded = {name: float(f"{time:.4g}") for name, time in times.items()}
-        tell({"label": job.label(case), **about, "times": rounded, "failures": failures, **job.facts(case)})
+@contextmanager
+def _holding(lock, mode):
+    with open(lock) as file:
+        fcntl.flock(file, mode)
+        yield
+        torch.cuda.synchronize()
+
+
+def _measure(lock, job, names, tell):
+    """Several jobs are built and checked side by side, but one that is being timed has the GPU to itself."""
+    with _holding(lock, fcntl.LOCK_SH):
+        cases = list(_each_case(job, names))
+        facts = [job.facts(case) for case in job.cases]
+    with _holding(lock, fcntl.LOCK_EX):
+        for (case, calls, failures), known in zip(cases, facts, strict=True):
+            times = job.times(case, calls) if calls else {}
+            about = {"suite": job.suite, "mode": str(job.mode), "subject": job.subject, **case._asdict()}
+            rounded = {name: float(f"{time:.4g}") for name, time in times.items()}
+            tell({"label": job.label(case), **about, "times": rounded, "failures": failures, **known})
 
 
 def _task(stage, job, contenders, tell):
@@ -66,7 +83,7 @@ def _say(text):
     print(text, file=sys.stderr, flush=True)
 
 
-def run(jobs, *, workers, wanted, timed=True, seconds=math.inf):
+def run(jobs, *, workers, wanted, side_by_side=1, timed=True, seconds=math.inf):
     """Yields a record for each case that is timed. `wanted` tells from its name whether a contender takes part.
 
     With no `workers` nothing is compiled beforehand. A contender that crashes or hangs while alone is not timed.
@@ -83,11 +100,13 @@ def run(jobs, *, workers, wanted, timed=True, seconds=math.inf):
             _say(message)
         finished += message is True
     _say(f"{finished} of {len(alone)} contenders compiled and ran in {time.monotonic() - start:.0f} s")
-    together = [(_task, _measure, job, [name for name in names[job] if name not in lost[job]]) for job in jobs]
-    for (_, _, job, _), message in pool.run(together if timed else [], count=1, deadline=start + seconds):
-        if isinstance(message, Lost):
-            _say(f"{job.label(job.cases[0])} was lost: {message.reason[-1500:]}")
-        elif isinstance(message, dict):
-            yield message | {"failures": message["failures"] | lost[job]}
+    with NamedTemporaryFile() as lock:
+        measure = partial(_measure, lock.name)
+        together = [(_task, measure, job, [name for name in names[job] if name not in lost[job]]) for job in jobs]
+        for (_, _, job, _), message in pool.run(together if timed else [], side_by_side, start + seconds):
+            if isinstance(message, Lost):
+                _say(f"{job.label(job.cases[0])} was lost: {message.reason[-1500:]}")
+            elif isinstance(message, dict):
+                yield message | {"failures": message["failures"] | lost[job]}
     pool.close()
     _say(f"{time.monotonic() - start:.0f} s in all")

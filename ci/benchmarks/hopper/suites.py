@@ -65,13 +65,17 @@ BLOCK_ROWS = {FP8_ROW: Row((peers.Cutlass,), (1.2, 1.0)), FP8_MXFP4: Row((peers.
 WAN_BLOCK_ROWS = dict.fromkeys((FP8_ROW, FP8_MXFP4, MXFP4), Row((peers.Bf16,), (None, None)))
 
 # The most that each may take of the time of our int4 in groups of 128. Against Humming the target is 1.
-FOUR_BIT_WEIGHTS = {
-    "int4:float32:1x32": 1.25,
-    "int4:float32:1x64": 1.25,
-    "int4:float32:1x128:zero_point": 1.15,
-    "nvfp4": 1.25,
+# fp16 models have fp16 scales.
+FOUR_BIT_COSTS = {
+    Mode(floats, weights): cost
+    for floats, scale in (("bfloat16", "float32"), ("float16", "float16"))
+    for weights, cost in {
+        f"int4:{scale}:1x32": 1.25,
+        f"int4:{scale}:1x64": 1.25,
+        f"int4:{scale}:1x128:zero_point": 1.15,
+        "nvfp4": 1.25,
+    }.items()
 }
-FOUR_BIT_MODES = [Mode(floats, name) for floats in ("bfloat16", "float16") for name in FOUR_BIT_WEIGHTS]
 
 OTHER_MODES = [
     Mode("bf8_row", "bf8_row"),
@@ -121,7 +125,7 @@ def jobs():
     yield from _dense("dense", DENSE_ROWS, SHAPES, DENSE_PHASES)
     yield from _dense("wan", WAN_ROWS, WAN_SHAPES, WAN_PHASES)
     yield from _quantizers()
-    for mode in FOUR_BIT_MODES:
+    for mode in FOUR_BIT_COSTS:
         for shape in LLAMA_SHAPES:
             yield Dense("4-bit dense", mode, _cases(DENSE_PHASES), *shape, (peers.Humming,), (FAST, GROUPS_OF_128))
         for model in TUNED_MODELS:

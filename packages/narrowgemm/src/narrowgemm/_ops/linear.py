@@ -51,8 +51,9 @@ class LinearCall(NamedTuple):
     @staticmethod
     def parse(tensors: Any, options: Options) -> "LinearCall":
         format, *modes = options[3:9]
-        gates = arguments.gate_from(options[9:14]), arguments.gate_from(options[14:])
-        chosen = LinearOptions(format and Format.of(format), *modes)._replace(gate=gates[0], input_gate=gates[1])
+        chosen = LinearOptions(format and Format.of(format), *modes)
+        if gates := options[9:]:
+            chosen = chosen._replace(gate=arguments.gate_from(gates[:5]), input_gate=arguments.gate_from(gates[5:]))
         return LinearCall(tensors[0], arguments.operand_from(tensors[1:5], options[:3]), *tensors[5:], options=chosen)
 
     def _quantizing(self, format: Format) -> QuantizeCall:
@@ -135,10 +136,13 @@ def _in_shared_layout(
 
 _OPTIONS = (
     f"{arguments.operand_schema('w')}, str? activations, str? rounding, ScalarType? out_dtype, bool fast_accum, "
-    f"bool batch_invariant, int? hadamard, {arguments.gate_schema()}, {arguments.gate_schema('input_')}"
+    "bool batch_invariant, int? hadamard"
 )
+_GATES = f"{arguments.gate_schema()}, {arguments.gate_schema('input_')}"
 _TENSORS = ("a", *arguments.part_names("w"), "bias", "input_scale", "multiplier")
 LINEAR = Op("linear", _TENSORS, _OPTIONS, LinearCall.parse, results=1)
+# An op of its own, because each argument costs a compiled call 0.3 µs and most layers have no gate.
+GATED_LINEAR = Op("gated_linear", _TENSORS, f"{_OPTIONS}, {_GATES}", LinearCall.parse, results=1)
 
 
 def linear(
@@ -157,11 +161,8 @@ def linear(
     if w.hadamard is not None or w.multiplier is not None:
         arguments.check_transforms_agree(hadamard, multiplier is not None, w)
     name = None if format is None else format.name
-    return LINEAR(
-        (x, w.data, w.scale, w.zero_point, w.global_scale, bias, input_scale, multiplier),
-        (
-            *(w.format.name, w.layout, w._shape, name, rounding, out_dtype, fast_accum, batch_invariant, hadamard),
-            *arguments.gate_options(gate),
-            *arguments.gate_options(input_gate),
-        ),
-    )[0]
+    tensors = (x, w.data, w.scale, w.zero_point, w.global_scale, bias, input_scale, multiplier)
+    flat = (w.format.name, w.layout, w._shape, name, rounding, out_dtype, fast_accum, batch_invariant, hadamard)
+    if gate is None and input_gate is None:
+        return LINEAR(tensors, flat)[0]
+    return GATED_LINEAR(tensors, (*flat, *arguments.gate_options(gate), *arguments.gate_options(input_gate)))[0]

@@ -23,9 +23,11 @@ _WEIGHTS: dict[str, dict[str, Any]] = {
     "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
     "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
     "int4_group128": {"dtype": "int4", "group_size": 128},
-    "int4:float32:1x64": {"dtype": "int4", "group_size": 64},
-    "int4:float32:1x32": {"dtype": "int4", "group_size": 32},
-    "int4:float32:1x128:zero_point": {"dtype": "int4", "group_size": 128, "has_zero_point": True},
+    **{
+        f"int4:{scale}:1x{group}{zero}": {"dtype": "int4", "group_size": group, "has_zero_point": bool(zero)}
+        for scale in ("float32", "float16")
+        for group, zero in ((32, ""), (64, ""), (128, ":zero_point"))
+    },
     "fp8_row": {"dtype": "float8e4m3"},
     "fp8_block128": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
     "int8_row": {"dtype": "int8"},
