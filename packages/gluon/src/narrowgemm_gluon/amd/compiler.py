@@ -47,8 +47,13 @@ def uniform(value: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def not_before(value: gl.tensor) -> gl.tensor:
-    """A scalar int32, such that nothing that depends on it is computed earlier than here."""
-    return gl.inline_asm_elementwise("", "=s,0", [value], gl.int32, is_pure=False, pack=1)
+    """A scalar int32, such that nothing that depends on it is computed earlier than here.
+
+    Triton 3.8 may hold it in a vector register, which this cannot take, so there it is left as it is.
+    """
+    if TRITON_3_9:
+        value = gl.inline_asm_elementwise("", "=s,0", [value], gl.int32, is_pure=False, pack=1)
+    return value
 
 
 @gluon.jit

@@ -204,7 +204,10 @@ def _elements(
             else:
                 codes = gl.full((ROWS, K), E8M0_ONE, gl.uint8, VALUES)
             pairs = load_shared_relaxed(stage.data, _by_rows(OPERAND, TRAITS.index, 2))
-            values = cdna4.scaled_upcast(pairs, codes, _register_type(TRAITS), 1)
+            if _is_wmma(LAYOUT.parent):
+                values = gfx1250.scaled_upcast(pairs, codes, _register_type(TRAITS), 1)
+            else:
+                values = cdna4.scaled_upcast(pairs, codes, _register_type(TRAITS), 1)
         return gl.convert_layout(values.permute(1, 0) if TRAITS.index else values, LAYOUT, assert_trivial=True)
 
 
