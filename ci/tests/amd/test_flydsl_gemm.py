@@ -23,6 +23,7 @@ from narrowgemm_formats import LAYOUTS
 KERNELS = {kernel.name: kernel for kernel in BACKEND.kernels}
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 GOLDEN = Path(__file__).parents[2] / "golden"
+ONE_PER_TARGET = "flydsl.gfx950.a8w4", "flydsl.gfx1250.a8w8"
 M, N, K = 35, 136, 800
 
 
@@ -34,17 +35,17 @@ def case(kernel, *values, exhaustive=False):
 
 
 def sampled(names, options, count, applies=lambda kernel: True):
-    """Every kernel with each of `options(kernel)`, of which a seeded `count` run by default."""
+    """Every kernel with each of `options(kernel)`, of which a seeded `count` on each target run by default."""
     cases = []
-    for kernel in filter(applies, KERNELS.values()):
-        every = list(options(kernel))
-        chosen = random.Random(f"{kernel.name} {names}").sample(every, count)
-        cases += [case(kernel, *option, exhaustive=option not in chosen) for option in every]
+    for target, kernels in itertools.groupby(filter(applies, KERNELS.values()), lambda kernel: kernel.pair.target):
+        every = [(kernel, *option) for kernel in kernels for option in options(kernel)]
+        chosen = random.Random(f"{target} {names} {count}").sample(every, count)
+        cases += [case(*values, exhaustive=values not in chosen) for values in every]
     return pytest.mark.parametrize(("machine", "kernel", *names), cases, indirect=["machine"])
 
 
-def each(*names):
-    cases = [case(KERNELS[name]) for name in names or KERNELS]
+def each(*names, in_ci=KERNELS):
+    cases = [case(KERNELS[name], exhaustive=name not in in_ci) for name in names or KERNELS]
     return pytest.mark.parametrize(("machine", "kernel"), cases, indirect=["machine"])
 
 
@@ -114,7 +115,7 @@ def test_splits_are_exact_on_small_integers_even_when_they_outnumber_the_tiles(m
         assert torch.equal(y.double(), ng.dequantize(a).double() @ ng.dequantize(w).double().T)
 
 
-@each()
+@each(in_ci=ONE_PER_TARGET)
 def test_tiles_are_dealt_to_workgroups_once_each(machine, kernel):
     config = smallest(kernel)
     check_shape(machine, kernel, config, 6 * config.m + 1, 3 * config.n, config.k)
@@ -128,7 +129,7 @@ def epilogues(kernel):
             yield config, out_dtype, activation, next(biases)
 
 
-@sampled(["config", "out_dtype", "activation", "bias_dtype"], epilogues, 3)
+@sampled(["config", "out_dtype", "activation", "bias_dtype"], epilogues, 2)
 def test_epilogues_keep_a_nan_to_its_row_and_column(machine, kernel, config, out_dtype, activation, bias_dtype):
     a, w = plain_operands(machine, kernel)
     for operand, row in ((a, 3), (w, 7)):
@@ -173,7 +174,7 @@ def test_reads_the_bytes_that_aiter_shuffled(machine, kernel):
     assert torch.equal(y.cpu(), ng.dequantize(plain).T[picked])
 
 
-@each()
+@each(in_ci=ONE_PER_TARGET)
 def test_any_strides_for_scales_and_output_and_padded_rows_of_a(machine, kernel):
     a, w = plain_operands(machine, kernel)
     w = in_poisoned_layout(w, kernel.pair.w_layout)
@@ -195,7 +196,7 @@ def test_row_scales_may_be_one_value_expanded_or_far_apart(machine, kernel, path
         checked_gemm(kernel.name, strided, w, config=config)
 
 
-@each("flydsl.gfx950.a8w4", "flydsl.gfx1250.a8w8", "flydsl.gfx1250.a4w4")
+@each("flydsl.gfx950.a8w4", "flydsl.gfx1250.a8w8", "flydsl.gfx1250.a4w4", in_ci=ONE_PER_TARGET)
 @pytest.mark.parametrize("splits", [1, 2])
 def test_batches_with_a_bias_each_and_either_operand_shared(machine, kernel, splits):
     for a_batch, w_batch in ((3, 3), (1, 3), (3, 1)):
@@ -222,7 +223,7 @@ def test_batch_invariant_rows_keep_their_bits_in_every_config_offered(machine, k
         assert torch.equal(checked_gemm(kernel.name, part, w, config=config, **options), whole[17:20])
 
 
-@each("flydsl.gfx950.a8w4", "flydsl.gfx1250.a8w8")
+@each(*ONE_PER_TARGET)
 def test_batch_invariant_bits_do_not_depend_on_where_the_rows_lie(machine, kernel):
     a, w = plain_operands(machine, kernel, k=1024)
     w, options = in_layout(w, kernel.pair.w_layout), {"out_dtype": torch.float32, "batch_invariant": True}
@@ -234,7 +235,7 @@ def test_batch_invariant_bits_do_not_depend_on_where_the_rows_lie(machine, kerne
     assert torch.equal(checked_gemm(kernel.name, repeated, w, **options), whole[:1].expand(3, -1))
 
 
-@each("flydsl.gfx950.a8w4", "flydsl.gfx1250.a8w8")
+@each(*ONE_PER_TARGET)
 def test_a_problem_too_large_for_one_grid_is_taken_in_pieces(machine, kernel, monkeypatch, request):
     monkeypatch.setattr(planning, "MOST_ROWS", 32)
     monkeypatch.setattr(planning, "MOST_MATRICES", 2)

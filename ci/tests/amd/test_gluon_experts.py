@@ -48,7 +48,7 @@ def test_every_tile_gates_the_rows_of_each_expert(case, tile):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=[pytest.mark.exhaustive] * (case.mode != "mxfp4")) for case in COUNTED], ids=str
+    "case", [pytest.param(case, marks=[pytest.mark.exhaustive] * (case != COUNTED[0])) for case in COUNTED], ids=str
 )
 def test_the_main_loop_of_experts_counts_as_the_dense_one(case):
     _, experts, dense = experts_and_dense(case)
@@ -60,7 +60,11 @@ def test_the_main_loop_of_experts_counts_as_the_dense_one(case):
 @BOTH
 @pytest.mark.parametrize(
     ("gate", "n", "splits"),
-    [(GPT_OSS, 100, 1), (SILU, 136, 1), pytest.param(GPT_OSS, 100, 2, marks=pytest.mark.exhaustive), (SILU, 192, 2)],
+    [
+        (GPT_OSS, 100, 1),
+        (SILU, 136, 1),
+        *(pytest.param(*split, marks=pytest.mark.exhaustive) for split in ((GPT_OSS, 100, 2), (SILU, 192, 2))),
+    ],
     ids=["pairs", "up half inside a tile of the layout", "pairs, split", "halves, split"],
 )
 def test_a_dense_gate(machine, gate, n, splits):

@@ -28,6 +28,7 @@ EPILOGUES = [
     (torch.float16, torch.float32, "silu"),
     (torch.float32, torch.float16, "relu"),
 ]
+IN_CI = {"gluon.gfx950.a8w8": (256, 256), "gluon.gfx950.group": (256, 128), "gluon.gfx1250.a8w8": (128, 128)}
 # With the epilogues that these draw, the compiler scatters their accumulators over the register banks.
 KNOWN_MISSES = {
     ("gfx1250-a8w8-int8_tensor-int8_row-plain-plain", 1): 31.5,
@@ -45,7 +46,8 @@ def small_tile(case, decodes, **options):
     return next(tile for tile in case.tiles(**options) if tile.decodes == decodes)
 
 
-def each(*modes):
+def each(*modes, exhaustive=()):
+    modes += tuple(pytest.param(mode, marks=pytest.mark.exhaustive) for mode in exhaustive)
     return lambda test: BOTH(pytest.mark.parametrize("mode", modes)(test))
 
 
@@ -57,21 +59,22 @@ BOTH_LOOPS = pytest.mark.parametrize(
 def every_config():
     """Every case on every tile, and a split K for each case and each tile.
 
-    CI takes each kernel's first case on its largest tile, which also runs on the older compiler, and a seeded split.
+    On both compilers, CI takes a seeded split of each kernel, and the prefill tiles of `IN_CI`.
     """
     draw = random.Random(0)
-    for _, group in itertools.groupby(CASES, lambda case: case.name):
+    for name, group in itertools.groupby(CASES, lambda case: case.name):
         cases = list(group)
         tiles = cases[0].tiles()
         whole = [(case, Config(tile, 1, tile.m == 16)) for case in cases for tile in case.tiles()]
         turns = zip(range(max(len(cases), len(tiles))), itertools.cycle(cases))
         split = [(case, Config(case.tiles()[i % len(case.tiles())], 3)) for i, case in turns]
-        sample = whole[len(tiles) - 1], draw.choice(split[:3])
+        prefill = [(cases[0], Config(tile)) for tile in tiles if (tile.m, tile.n) == IN_CI.get(name)]
+        sample = [draw.choice(split[:3]), *prefill]
         for case, config in whole + split:
             marks = [pytest.mark.emulated, *[pytest.mark.exhaustive] * ((case, config) not in sample)]
-            marks += [pytest.mark.older_amd] * ((case, config) == sample[0])
-            name = f"{case}-{config.tile.m}x{config.tile.n}x{config.tile.k}x{config.tile.stages}-{config.splits}"
-            yield pytest.param(case, config, id=name, marks=marks)
+            marks += [pytest.mark.older_amd] * ((case, config) in sample or (case, config) == whole[len(tiles) - 1])
+            label = f"{case}-{config.tile.m}x{config.tile.n}x{config.tile.k}x{config.tile.stages}-{config.splits}"
+            yield pytest.param(case, config, id=label, marks=marks)
 
 
 def edge_shapes(case, config, draw):
@@ -116,7 +119,7 @@ def test_every_config_is_right_and_lean(case, config):
 
 
 def other_operands():
-    """Scale types and mixtures of layouts that the sweep does not have. CI takes one for each kernel."""
+    """Scale types and mixtures of layouts that the sweep does not have. CI takes one of each `group` kernel."""
     grouped = [
         ("int4:bfloat16:128x128", "int4:float16:1x128", "gfx950_group_scales", "gfx950_group_scales"),
         ("e4m3fn:e8m0:1x128", "e4m3fn:e8m0:128x128", "plain", "aiter_16x16"),
@@ -134,7 +137,8 @@ def other_operands():
         families.append([Case(target, "a16w4", *pair) for pair in pairs])
     for family in families:
         for case, tile in itertools.product(family, (0, -1)):
-            marks = [pytest.mark.emulated, *[pytest.mark.exhaustive] * ((case, tile) != (family[0], 0))]
+            in_ci = (case, case.mode, tile) == (family[0], "group", 0)
+            marks = [pytest.mark.emulated, *[pytest.mark.exhaustive] * (not in_ci)]
             yield pytest.param(case, case.tiles()[tile], id=f"{case}-{case.tiles()[tile].m}", marks=marks)
 
 
@@ -241,7 +245,7 @@ def test_a_group_whose_scale_is_zero_adds_nothing(machine):
     assert not y[:, 128:].any()
 
 
-@each("a8w8", "mxfp4", "group")
+@each(exhaustive=("a8w8", "mxfp4", "group"))
 def test_strided_operands_give_the_bits_of_dense_ones(machine, mode):
     case = first_case(machine.target, mode)._replace(a_layout="plain", w_layout="plain")
     a, w = case.operands(5, 48, 512, machine.device)
@@ -262,7 +266,7 @@ def test_gfx950_reads_column_major_scales_in_place(mode, decodes):
     assert [launch.name for launch in run.launches] == ["gemm"]
 
 
-@each("a8w8", "mxfp4", "group")
+@each("a8w8", exhaustive=("mxfp4", "group"))
 def test_a_split_k_takes_batches(machine, mode):
     case = first_case(machine.target, mode)
     a, w = case.operands(19, 80, 544, machine.device, (3,), (3,))
