@@ -21,12 +21,16 @@ def scale_tiling(problem: QuantizeProblem) -> Tiling | None:
 
 @dataclass(frozen=True)
 class Tile:
-    """`rows` by `runs` runs of `run` columns, which a program holds in registers."""
+    """`rows` by `runs` runs of `run` columns, which a program holds in registers.
+
+    In a `wide` one each thread has 32 adjacent columns, so it rotates an MX block and finds its scale with no shuffle.
+    """
 
     rows: int
     runs: int
     run: int
     warps: int
+    wide: bool = False
 
     def spans_rows(self, problem: QuantizeProblem) -> bool:
         return self.runs * self.run >= problem.logical_shape("out")[2]
