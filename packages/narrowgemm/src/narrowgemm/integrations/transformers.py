@@ -126,6 +126,10 @@ class _Slice:
     def __getitem__(self, index: Any) -> torch.Tensor:
         return self.derived.read()[index]
 
+    def is_floating_point(self) -> bool:
+        """transformers 5.17 asks, and then gives it the type that the model has for it."""
+        return True
+
 
 @register_quantizer(METHOD)
 class NarrowgemmQuantizer(HfQuantizer):  # type: ignore[misc]
