@@ -13,6 +13,7 @@ from diffusers.hooks import apply_group_offloading
 from torch import nn
 
 import narrowgemm as ng
+import narrowgemm.integrations.diffusers
 from harness.models import relative_error
 from narrowgemm.nn import Scheme
 
@@ -91,6 +92,15 @@ def test_diffusers_group_offloading_keeps_the_bits():
     model, x = stack("gfx950")
     expected = model(x)
     apply_group_offloading(model, CPU, offload_type="leaf_level")
+    assert torch.equal(model(x), expected)
+
+
+def test_diffusers_group_offloading_to_the_disk_frees_the_weights_and_keeps_the_bits(tmp_path):
+    model, x = stack("gfx950")
+    expected, held = model(x).detach(), [weakref.ref(layer.weight.qtensor.data) for layer in model]
+    apply_group_offloading(model, CPU, offload_type="leaf_level", offload_to_disk_path=str(tmp_path))
+    assert [data() for data in held] == [None] * 3
+    assert torch.equal(model(x), expected)
     assert torch.equal(model(x), expected)
 
 

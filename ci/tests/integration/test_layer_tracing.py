@@ -65,7 +65,9 @@ def test_an_exported_model_is_saved_and_loaded():
 
 
 def offload_groups(model, **options):
-    from diffusers.hooks import apply_group_offloading  # only a GPU's tests pay for this import
+    from diffusers.hooks import apply_group_offloading  # only a GPU's tests pay for these imports
+
+    import narrowgemm.integrations.diffusers  # noqa: F401
 
     apply_group_offloading(model, "cuda", offload_type="leaf_level", **options)
 
@@ -76,6 +78,7 @@ OFFLOADS = {
     "disk": lambda model, folder: accelerate.disk_offload(model.cuda(), folder, torch.device("cuda")),
     "device map": lambda model, _: accelerate.dispatch_model(model, {"0": 0, "1": "cpu"}),
     "groups": lambda model, _: offload_groups(model),
+    "groups on disk": lambda model, folder: offload_groups(model, offload_to_disk_path=str(folder)),
     "streams": lambda model, _: offload_groups(model, use_stream=True, record_stream=True),
 }
 

@@ -1,6 +1,7 @@
 """Quantized models in diffusers' `from_pretrained` and `save_pretrained`. See docs/pretrained.md.
 
-Importing this registers a quantizer, and wraps `save_pretrained` so that the config describes the quantized layers.
+Importing this registers a quantizer. It also wraps `save_pretrained`, so that the config describes the quantized
+layers, and group offloading to the disk.
 """
 
 import sys
@@ -24,6 +25,7 @@ from .._checkpoints.weights import value_of
 from ..nn._model import summary
 from ..nn._replace import install
 from ._config import Config, describe_on_saving, description, groups_of
+from ._group_offloading import offload_quantized_weights_too
 from ._libraries import quantized_layers, require
 from ._loading import Loading, list_names_only
 
@@ -168,3 +170,4 @@ for _method in (METHOD, *METHODS):  # diffusers has no call for this. It keeps t
     auto.AUTO_QUANTIZATION_CONFIG_MAPPING.setdefault(_method, NarrowgemmConfig)
 auto.AUTO_QUANTIZER_MAPPING[METHOD] = NarrowgemmQuantizer
 describe_on_saving(diffusers.ModelMixin, _describe)
+offload_quantized_weights_too()
