@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from narrowgemm._ops.precompile import compile_for
+from narrowgemm.nn._plan import match_plan
 
 from . import vllm_internals
 from .methods import NarrowgemmExperts, NarrowgemmLinear
@@ -41,6 +42,10 @@ def _check_plan(options: Options, layers: Sequence[_Layer]) -> None:
         if not never_quantized and not any(fnmatchcase(name, pattern) for name in names):
             known = ", ".join(dict.fromkeys(map(_without_numbers, names)))
             raise ValueError(f"the plan's pattern {pattern!r} matches no layer; vLLM has {known}")
+    parts = {layer.names[0]: layer.names[1:] for layer in layers}
+    routers = [name for name in parts if name.rpartition(".")[2] in ROUTERS]
+    if overruled := match_plan(options.plan or {}, parts, {}, routers, parts)[2]:
+        raise ValueError(f"the plan's {overruled[0]}")
 
 
 def _without_numbers(name: str) -> str:

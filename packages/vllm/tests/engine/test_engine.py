@@ -413,9 +413,10 @@ def test_dynamo_traces_the_model_whole(tmp_path):
     [
         ({"plan": {"*.q_proj": None, "*": ["fp8_row", "mxfp4"]}}, "runs model.layers.0.self_attn.qkv_proj as one GEMM"),
         ({"plan": {"*.dwn_proj": None, "*": ["fp8_row", "mxfp4"]}}, r"pattern '\*.dwn_proj' matches no layer"),
+        ({"plan": {"*": ["fp8_row", "mxfp4"], "*.o_proj": None}}, r"pattern '\*.o_proj' has no effect"),
         ({"kernels": "fast"}, "'kernels' is 'fast'"),
     ],
-    ids=["split fusion", "misspelt pattern", "bad option"],
+    ids=["split fusion", "misspelt pattern", "overruled pattern", "bad option"],
 )
 def test_bad_options_are_refused(arguments, message, tmp_path):
     with pytest.raises(EngineError, match=message):

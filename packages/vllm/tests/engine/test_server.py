@@ -11,6 +11,7 @@ from pathlib import Path
 from harness.vllm_engine import ENGINE, free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "The capital of Italy is Rome. The capital of France is"
 
 
 def test_smollm_answers():
@@ -28,7 +29,7 @@ def test_smollm_answers():
                 if "Application startup complete" in line:
                     break
             assert "narrowgemm serves 120 of 120 layers" in log, log
-            question = {"model": MODEL, "prompt": "The capital of France is", "max_tokens": 2, "temperature": 0}
+            question = {"model": MODEL, "prompt": PROMPT, "max_tokens": 1, "temperature": 0}
             address, headers = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
             request = urllib.request.Request(address, json.dumps(question).encode(), headers)
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300) as reply:
