@@ -1,6 +1,6 @@
 """How far each scheme moves SmolLM2-135M-Instruct's predictions, with every decoder layer's linear layers quantized.
 
-    PYTHONPATH=ci python -m benchmarks.models_accuracy                # a minute or two for each scheme on one core
+    PYTHONPATH=ci python -m benchmarks.models_accuracy                # about a minute for each scheme on one core
     PYTHONPATH=ci python -m benchmarks.models_accuracy --device cuda
 
 The weights and the activations go through narrowgemm's quantizers. On a CPU their values are then multiplied by
