@@ -119,6 +119,9 @@ def gemm(
     halves = _weights(w, matrix, left, N, TRAITS)
     # The mask changes nothing, but shows the compiler that no offset along K is negative or overflows.
     blocks = MAIN_LOOP(a, halves, start, length & (_LONGEST_K - 1), TRAITS, TILE, NON_TEMPORAL)
+    if TRAITS.halves == 2:  # their 64-bit origins are made again, as the loop has no scalar registers to keep them in
+        matrix, left = not_before(tile.matrix).to(gl.int64), not_before(left)
+        halves = _weights(w, matrix, left, N, TRAITS)
 
     LAYOUT: gl.constexpr = blocks[0][0].type.layout
     BLOCK_M: gl.constexpr = blocks[0][0].shape[0]
