@@ -86,4 +86,4 @@ def from_records(records: torch.Tensor, format: Format, k: int) -> QTensor:
         name: part.clone(memory_format=torch.contiguous_format).view(dtype)
         for (name, (_, dtype)), part in zip(fields.items(), columns, strict=True)
     }
-    return in_blocks(QTensor.from_parts(format=by_row_format(format), **parts), format)  # type: ignore[arg-type]
+    return in_blocks(QTensor.from_parts(format=by_row_format(format), **parts), format)

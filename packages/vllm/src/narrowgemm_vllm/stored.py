@@ -58,6 +58,12 @@ class Stored:
     smoothed: bool
     dummies: bool = False
 
+    def entries(self, stacked: bool) -> list[str]:
+        """The tensors that the checkpoint must have for it."""
+        parts = _part_names(Format.of(self.scheme.weights)) + ["multiplier"] * self.smoothed
+        scales = [] if self.scheme.input_scale is None else ["input_scales" if stacked else "input_scale"]
+        return [f"{weight}_{part}" for weight in (_STACKS if stacked else ["weight"]) for part in parts] + scales
+
     def _add_weight(self, layer: Any, stem: str, shape: Sequence[int], loader: Any) -> None:
         size = (*shape[:-1], record_size(Format.of(self.scheme.weights), shape[-1]))
         _add(layer, f"{stem}weight", size, torch.uint8, weight_loader=loader, output_dim=0)
@@ -173,8 +179,13 @@ class StoredCheckpoint:
 
     def check_complete(self) -> None:
         """vLLM does not look for missing tensors in a quantized model."""
-        if missing := sorted(self.claims.keys() - self._seen):
-            raise ValueError(f"the checkpoint lacks the weights of {len(missing)} quantized layers, first {missing[0]}")
+        needed = {
+            f"{name}.{entry}"
+            for name, layer in self.claims.items()
+            for entry in self.layers[name].entries(vllm_internals.is_experts(layer))
+        }
+        if missing := sorted(needed - self._seen):
+            raise ValueError(f"the checkpoint lacks {len(missing)} tensors of quantized layers, first {missing[0]}")
 
     def for_vllm(self, tensors: Iterable[Named]) -> Iterator[Named]:
         waiting: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
@@ -188,6 +199,7 @@ class StoredCheckpoint:
                 yield name, tensor
             elif entry != SCHEME_KEY and not self._on_another_stage(layer):
                 waiting[layer][entry] = tensor
+                self._seen.add(name)
                 if layer in self.claims:
                     yield from self._complete_ones(layer, waiting[layer])
         for layer, entries in waiting.items():
@@ -220,7 +232,6 @@ class StoredCheckpoint:
             if all(f"{weight}_{part}" in entries for part in _part_names(format)):
                 parts = {part: entries.pop(f"{weight}_{part}") for part in _part_names(format)}
                 q = QTensor.from_parts(format=format, **parts)
-                self._seen.add(name)
                 if stacked:
                     _load_stack(layer, _STACKS[weight], q)
                 else:

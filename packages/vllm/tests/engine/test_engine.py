@@ -423,12 +423,11 @@ def test_bad_options_are_refused(arguments, message, tmp_path):
         run(observe, saved(float_model("llama"), tmp_path), **arguments)
 
 
-def test_a_stored_layer_that_is_missing_is_refused(tmp_path):
+@pytest.mark.parametrize("lost", ["k_proj.weight", "k_proj.input_scale", "o_proj.weight_multiplier"])
+def test_a_stored_tensor_that_is_missing_is_refused(lost, tmp_path):
     file = stored_llama(tmp_path)[1] / "model.safetensors"
-    save_file(
-        {key: value for key, value in load_file(file).items() if ".k_proj.weight" not in key}, file, {"format": "pt"}
-    )
-    with pytest.raises(EngineError, match=r"lacks the weights of 1 quantized layers, first .*k_proj"):
+    save_file({key: value for key, value in load_file(file).items() if lost not in key}, file, {"format": "pt"})
+    with pytest.raises(EngineError, match=f"tensors of quantized layers, first .*{lost}"):
         run(observe, tmp_path)
 
 

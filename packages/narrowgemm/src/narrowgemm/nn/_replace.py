@@ -151,7 +151,7 @@ def install(model: torch.nn.Module, name: str, new: QuantizedModule) -> None:
     old, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
     new.name_as(name)
     if hasattr(old, "_hf_hook") and not hasattr(new, "_hf_hook"):  # a device map's, which moves the layer's input
-        from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
+        from accelerate.hooks import add_hook_to_module
 
         add_hook_to_module(new, old._hf_hook)
     if _forward_name(old) == _CONV1D and getattr(parent, "fan_in_fan_out", False):
