@@ -188,6 +188,17 @@ def test_damaged_experts_and_missing_layers_are_refused(tmp_path, change, cause)
             opened(tmp_path)
 
 
+@pytest.mark.parametrize("extra", ["mlp.act_fn.scales", "mlp.scaled_act.scales"])
+def test_a_tensor_that_a_peer_added_to_a_block_is_refused(tmp_path, extra):
+    """AWQ divides some models' activations by such scales, so leaving them out would give wrong results."""
+    shutil.copytree(CHECKPOINTS / "awq_gemm", tmp_path, dirs_exist_ok=True)
+    tensors = load_file(CHECKPOINTS / "awq_gemm/model.safetensors")
+    save_file(tensors | {f"model.layers.0.{extra}": torch.rand(256)}, tmp_path / "model.safetensors")
+    for opened in (loaded, pretrained):
+        with pytest.raises(ValueError, match=f"{extra}' is in the checkpoint"):
+            opened(tmp_path)
+
+
 def test_gpt_oss_experts_have_transformers_own_values(tmp_path):
     with np.load(GOLDEN / "gptoss.npz") as vectors:
         blocks, scales, expected = (torch.from_numpy(vectors[name]) for name in ("blocks", "scales", "dequant"))

@@ -129,6 +129,22 @@ def test_a_checkpoint_may_bring_transforms_for_float_activations():
     torch.testing.assert_close(layer(x), x @ layer.weight.T, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(("hadamard", "order"), [(None, torch.inf), (32, 2)])
+def test_factors_follow_each_columns_size_over_every_call_and_every_layer_that_shares_the_input(hadamard, order):
+    model = nn.ModuleDict({"q": nn.Linear(64, 16), "k": nn.Linear(64, 8)})
+    batches = [torch.randn(rows, 64) * torch.rand(64).add(0.1) for rows in (5, 9)]
+    x, w = (torch.cat(rows).detach().norm(order, 0) for rows in (batches, [model.q.weight, model.k.weight]))
+    factors = x**0.75 / w**0.25
+
+    def calibrate(model):
+        for batch in batches:
+            model.q(batch), model.k(batch)
+
+    ng.quantize_model(model, {"*": Scheme("fp8_row", "mxfp4", smoothing=0.75, hadamard=hadamard)}, calibrate=calibrate)
+    for layer in model.values():
+        torch.testing.assert_close(layer.input_multiplier, factors.median() / factors)
+
+
 def test_columns_that_calibration_never_saw_stay_finite():
     model, x = Block(), torch.randn(8, 128)
     model.q.weight.data[:, 1] = 0

@@ -96,12 +96,20 @@ class Loading:
             and _IN_A_BLOCK.search(name)
             and not is_optional(model, name)
         ]
+        unsaved = dict(model.named_buffers())  # which older checkpoints hold, such as causal masks
         return faults + [
             f"{name!r} is in the checkpoint, and may change its layer's values, but is not in the model"
             for name in self.rest
-            if self.checkpoint.from_peer and name not in state and not is_spare(model, name)
-            if module_of(name) in self.modules and weight_names(self.modules[module_of(name)])
+            if self.checkpoint.from_peer and name not in state and name not in unsaved and not is_spare(model, name)
+            if self._lies_in_a_layer_or_block(name)
         ]
+
+    def _lies_in_a_layer_or_block(self, name: str) -> bool:
+        """Of the model's. A head or a block that it lacks changes nothing in it."""
+        module, block = self.modules.get(module_of(name)), _IN_A_BLOCK.search(name)
+        if module is not None and weight_names(module):
+            return True
+        return block is not None and name[: block.end() - 1] in self.modules
 
     def sizes(self) -> dict[str, int]:
         """The bytes that each quantized parameter will take."""
