@@ -22,6 +22,7 @@ _NARROW = (8, 16, 32)  # two blocks of these share an SM, and one's epilogue hid
 
 _MEMORY_BYTES_PER_CLOCK = 15  # an SM's share: 13 on an H100 and 18 on an H200
 _SLOT_BLOCKS_PER_SM = 2
+_SHORT_K = 512  # up to here the epilogue rules, and a swapped tile runs all of it for a last few tokens
 
 
 def _copies_token_scales(traits: Traits) -> bool:
@@ -86,7 +87,8 @@ def _ranked_tiles(traits: Traits, tokens: int) -> list[PrefillTile]:
 
 def _persistent(problem: GemmProblem, traits: Traits) -> list[Config]:
     tokens = min(problem.scheduler.typical_rows or ceil_div(problem.m, problem.batch), 4096)
-    return [Prefill(tile, tile.blocks_per_sm * problem.target.compute_units) for tile in _ranked_tiles(traits, tokens)]
+    tiles = sorted(_ranked_tiles(traits, tokens), key=lambda tile: tile.swapped and problem.k <= _SHORT_K)
+    return [Prefill(tile, tile.blocks_per_sm * problem.target.compute_units) for tile in tiles]
 
 
 @cache
