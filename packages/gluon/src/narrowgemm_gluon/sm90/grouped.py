@@ -87,7 +87,8 @@ def _ranked_tiles(traits: Traits, tokens: int) -> list[PrefillTile]:
 
 def _persistent(problem: GemmProblem, traits: Traits) -> list[Config]:
     tokens = min(problem.scheduler.typical_rows or ceil_div(problem.m, problem.batch), 4096)
-    tiles = sorted(_ranked_tiles(traits, tokens), key=lambda tile: tile.swapped and problem.k <= _SHORT_K)
+    swaps = problem.k > _SHORT_K and tokens > _NARROW[-1]
+    tiles = sorted(_ranked_tiles(traits, tokens), key=lambda tile: tile.swapped and not swaps)
     return [Prefill(tile, tile.blocks_per_sm * problem.target.compute_units) for tile in tiles]
 
 
