@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -18,7 +19,6 @@ from vllm.model_executor.layers.fusion import fused_act_quant
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import get_quantization_config
-from vllm.model_executor.layers.quantization.compressed_tensors.transform import linear as transforms
 from vllm.model_executor.layers.quantization.online.fp8 import OnlineLinearBase
 from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
@@ -414,6 +414,11 @@ def _held(method: Any, input_bits: Callable[[], int | None]) -> _Held | None:
     return None
 
 
+def _transforms() -> Any:
+    """This module cannot be imported before vLLM's compressed-tensors config is."""
+    return import_module("vllm.model_executor.layers.quantization.compressed_tensors.transform.linear")
+
+
 def _is_our_rotation(size: int | None) -> bool:
     return size is not None and size.bit_count() == 1 and 2 <= size <= LARGEST_HADAMARD
 
@@ -437,7 +442,7 @@ def _rotation_of_experts(config: Any, layer: Any, prefix: str) -> int | None:
         return None
     names = [name for name in (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name) if name]
     expert = torch.nn.Linear(1, 1, device="meta")
-    found = [transforms.get_linear_transform_schemes(expert, f"{prefix}.0.{name}", described, {}) for name in names]
+    found = [_transforms().get_linear_transform_schemes(expert, f"{prefix}.0.{name}", described, {}) for name in names]
     inputs, outputs = ([each for by_part in side for each in by_part.values()] for side in zip(*found, strict=True))
     size = _shared_rotation(inputs, outputs, len(names))
     if size is None and (inputs or outputs):
@@ -463,9 +468,9 @@ def _without_rotation(config: Any, layer: Any, prefix: str, method: Any) -> tupl
         return method, _rotation_of_experts(config, layer, prefix)
     if type(method).__name__ == "InputHadamardLinearMethod" and _is_our_rotation(method.size):
         return method.quant_method, method.size
-    if isinstance(method, transforms.CompressedTensorsLinearTransformMethod):
+    if hasattr(method, "input_tfms"):
         inputs, outputs = list(method.input_tfms.values()), list(method.output_tfms.values())
-        parts = transforms.get_layer_partition_names(prefix, config.packed_modules_mapping)
+        parts = _transforms().get_layer_partition_names(prefix, config.packed_modules_mapping)
         if size := _shared_rotation(inputs, outputs, len(parts)):
             _accept_matrix(layer, f"{inputs[0].scheme_name}_input")
             return method.quant_method, size
