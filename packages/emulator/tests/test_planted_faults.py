@@ -167,6 +167,16 @@ READ_BACK = f"ds_load_b32 v2, v1\ns_wait_dscnt 0\n{STORE}"
 
 
 @gfx950
+@pytest.mark.parametrize(
+    ("setup", "load", "capacity"),
+    [("", "global_load_b32 v{}, v1, s[8:9]\n", 63), ("ds_store_b32 v1, v0\n", "ds_load_b32 v{}, v1\n", 15)],
+    ids=["vmcnt", "lgkmcnt"],
+)
+def test_only_a_full_counter_stands_in_for_a_wait(twins, setup, load, capacity):
+    twins(f"{setup}{load.format(2)}{load.format(3) * capacity}{STORE}", load.format(3), "", "not-waited", X)
+
+
+@gfx950
 def test_a_load_to_lds_that_was_not_waited_for(twins):
     body = f"s_lshl_b32 m0, s13, 2\nglobal_load_lds_dword v1, s[8:9]\ns_waitcnt vmcnt(0)\n{READ_BACK}"
     assert twins(body, "vmcnt(0)", "vmcnt(1)", "not-waited", X).argument == "LDS"

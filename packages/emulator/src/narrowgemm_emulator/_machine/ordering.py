@@ -28,13 +28,15 @@ class Queue(IntEnum):
 
 
 QUEUES = 8
+# An instruction that would overflow vmcnt or lgkmcnt stalls until an earlier one ends, and LLVM relies on that.
+GFX950_CAPACITIES = {Queue.LOAD: 63, Queue.LDS: 15}
 
 
 class Clocks:
     """`known[wave, agent]` is the last finished ticket of an agent: one queue of one wave of the same workgroup."""
 
-    def __init__(self, groups: int, waves_per_group: int) -> None:
-        self.waves_per_group = waves_per_group
+    def __init__(self, groups: int, waves_per_group: int, capacities: Mapping[Queue, int]) -> None:
+        self.waves_per_group, self._capacities = waves_per_group, capacities
         self.issued = np.zeros((QUEUES, groups * waves_per_group), np.uint32)
         self.known = np.zeros((groups * waves_per_group, waves_per_group * QUEUES), np.uint32)
         self._first_agent = np.arange(groups * waves_per_group) % waves_per_group * QUEUES
@@ -45,6 +47,8 @@ class Clocks:
 
     def issue(self, waves: Array, queue: Queue) -> None:
         self.issued[queue, waves] += 1
+        if queue in self._capacities:
+            self.wait(waves, queue, self._capacities[queue])
 
     def wait(self, waves: Array, queue: Queue, outstanding: int) -> None:
         if queue == Queue.SCALAR and outstanding:

@@ -11,7 +11,7 @@ from .arrays import Array, first
 from .barriers import LdsBarriers, NamedBarriers, WorkgroupBarrier
 from .global_memory import GlobalMemory
 from .lds import Lds
-from .ordering import Clocks, Scoreboard
+from .ordering import GFX950_CAPACITIES, Clocks, Scoreboard
 
 # Special registers sit in the scalar file, after s0 to s105.
 VCC, TTMP, M0, EXEC, SCC, SATURATE, SCALARS = 106, 108, 124, 126, 128, 129, 130
@@ -47,7 +47,7 @@ class Batch:
         self.vectors = np.full((vector_registers, waves, target.lanes), POISON, np.uint32)
         self.scalars = np.full((SCALARS, waves, 1), POISON, np.uint32)
         self.scratch = np.full((waves, target.lanes, scratch_bytes), 0xFF, np.uint8)
-        self.clocks = Clocks(groups, waves_per_group)
+        self.clocks = Clocks(groups, waves_per_group, GFX950_CAPACITIES if target.gfx950 else {})
         self.scoreboard = Scoreboard(self.clocks)
         self.lds = Lds(groups, lds_bytes, self.clocks)
         self.barrier = WorkgroupBarrier(self.clocks)
