@@ -3,8 +3,10 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
+import time
 import urllib.request
 from pathlib import Path
 
@@ -12,6 +14,17 @@ from harness.vllm_engine import ENGINE, free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The capital of Italy is Rome. The capital of France is"
+
+
+def is_listening(server, port):
+    """The server says that it has started a moment before it listens."""
+    deadline = time.monotonic() + 60
+    while server.poll() is None and time.monotonic() < deadline:
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                return True
+        time.sleep(0.1)
+    return False
 
 
 def test_smollm_answers():
@@ -29,6 +42,7 @@ def test_smollm_answers():
                 if "Application startup complete" in line:
                     break
             assert "narrowgemm serves 120 of 120 layers" in log, log
+            assert is_listening(server, port), log
             question = {"model": MODEL, "prompt": PROMPT, "max_tokens": 1, "temperature": 0}
             address, headers = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
             request = urllib.request.Request(address, json.dumps(question).encode(), headers)
@@ -36,3 +50,4 @@ def test_smollm_answers():
                 assert "Paris" in json.load(reply)["choices"][0]["text"]
         finally:
             os.killpg(server.pid, signal.SIGKILL)
+            print(server.stdout.read())  # which pytest shows after a failure
