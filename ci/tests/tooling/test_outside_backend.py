@@ -1,5 +1,12 @@
 """A back end with a name of its own works in the fuzzer, `bench`, the gates and the support table."""
 
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
 import pytest
 import support_report
 
@@ -62,3 +69,16 @@ def test_bench_forces_it_by_name(acme, capsys):
 
 def test_the_timed_gate_takes_it_and_the_static_gate_leaves_it(acme):
     assert ({subject.kernel for subject in subjects("gfx950")}, static.compiled_subjects("gfx950")) == ({acme}, [])
+
+
+def test_the_manuals_example_installs_and_serves(tmp_path):
+    page = (Path(__file__).parents[3] / "docs" / "kernels.md").read_text(encoding="utf-8")
+    module, project, check = re.findall(r"^```(?:python|toml)\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    ((group, points),) = tomllib.loads(project)["project"]["entry-points"].items()
+    (tmp_path / "acme_gemm.py").write_text(module)
+    (record := tmp_path / "acme_gemm-1.0.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: acme-gemm\nVersion: 1.0\n")
+    (record / "entry_points.txt").write_text(f"[{group}]\nacme = {points['acme']}\n")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    printed = subprocess.check_output([sys.executable, "-c", check], env=environment, text=True)
+    assert printed.strip() == "it does not implement bias"
