@@ -59,9 +59,8 @@ def _gate_order(problem: GemmProblem) -> GateOrder | tuple[()]:
 
 def _common(problem: GemmProblem, traits: Traits, a: Source, b: Source, workspace: Pointer) -> Arguments:
     """The arguments that follow the operands in both kernels."""
-    view, bias = problem.epilogue.bias, ()
-    if view:
-        bias = Strided(Pointer("bias", view.dtype), view.strides[0], view.strides[1], ())
+    view = problem.epilogue.bias
+    bias = Strided(Pointer("bias", view.dtype), view.strides[0], view.strides[1], ()) if view else ()
     out = _direct_out(problem, traits.swapped)
     sizes = (problem.m, problem.n) if traits.swapped else (problem.n, problem.m)
     return (operands.scale_tensors(a, b), bias, _gate_order(problem), *out, workspace, *sizes, problem.k, traits)

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..backend.operands import Operand, dense_operand
@@ -76,17 +76,12 @@ def _handicap(kernel: AnyKernel, problem: Problem, settings: Settings) -> tuple[
     return settings.backend not in (None, kernel.backend), kernel.handicap(problem)
 
 
-@lru_cache(maxsize=16)
-def _of_kind(kind: type[Problem], installed: tuple[AnyKernel, ...]) -> list[AnyKernel]:
-    return [kernel for kernel in installed if issubclass(kind, kernel.problem_type)]
-
-
 def offers(problem: Problem, settings: Settings, *, by_rank: bool = False) -> Iterator[Offer]:
     """The answer of each kernel of the problem's kind, in order of preference. Each is asked only when it is reached.
 
     `by_rank` ignores the layouts that the operands are in now.
     """
-    records = _of_kind(type(problem), kernels())
+    records = [kernel for kernel in kernels() if isinstance(problem, kernel.problem_type)]
     pinned = settings.kernel if settings.kernel and settings.kernel in [kernel.name for kernel in records] else None
     deferred = []
     for kernel in records:

@@ -48,7 +48,7 @@ def without_gradient(call: str, result: torch.Tensor, inputs: list[torch.Tensor]
     """A new tensor that the call has made of `recorded` inputs."""
     if not inputs or not result.is_floating_point():
         return result
-    tied: torch.Tensor = _NoGradient.apply(call, result, *inputs)
+    tied: torch.Tensor = _NoGradient.apply(call, result, *inputs)  # type: ignore[no-untyped-call]
     return tied
 
 

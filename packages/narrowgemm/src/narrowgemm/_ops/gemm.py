@@ -163,7 +163,7 @@ class GemmCall(NamedTuple):
             scheduler = TileScheduler(counts=View.of(self.counts, ()), typical_rows=m)
         return GemmProblem(
             settings.target_for(w.device),
-            *(batch, m, *w.shape[-2:]),
+            *(batch, m, w.shape[-2], w.shape[-1]),
             a=fold_operand(a, leading),
             w=fold_operand(w, matrices),
             out=out_view,

@@ -54,7 +54,8 @@ class LinearCall(NamedTuple):
         chosen = LinearOptions(format and Format.of(format), *modes)
         if gates := options[9:]:
             chosen = chosen._replace(gate=arguments.gate_from(gates[:5]), input_gate=arguments.gate_from(gates[5:]))
-        return LinearCall(tensors[0], arguments.operand_from(tensors[1:5], options[:3]), *tensors[5:], options=chosen)
+        x, *parts, bias, input_scale, multiplier = tensors
+        return LinearCall(x, arguments.operand_from(parts, options[:3]), bias, input_scale, multiplier, chosen)
 
     def _quantizing(self, format: Format) -> QuantizeCall:
         gate, hadamard = self.options.input_gate, self.options.hadamard

@@ -74,7 +74,8 @@ class MoeCall(NamedTuple):
         x, first, second = (
             arguments.operand_from(tensors[4 * i : 4 * i + 4], options[3 * i : 3 * i + 3]) for i in range(3)
         )
-        *biases, first_scale, second_scale, ids, weights, expert_map, out = (*tensors[12:], None)[:8]
+        first_bias, second_bias, first_scale, second_scale, ids, weights, expert_map = tensors[12:19]
+        out = tensors[19] if len(tensors) > 19 else None
         format, first_hadamard, second_hadamard, fast_accum, batch_invariant = options[14:]
         gate = arguments.gate_from(options[9:14])
         assert gate is not None
@@ -83,8 +84,9 @@ class MoeCall(NamedTuple):
             replace(second, hadamard=second_hadamard),
             x.dtype if format is None else Format.of(format),
             gate,
-            *biases,
-            input_scales=None if first_scale is None else (first_scale, second_scale),  # type: ignore[misc]
+            first_bias,
+            second_bias,
+            input_scales=None if first_scale is None else (first_scale, second_scale),
         )
         return MoeCall(x, experts, ids, weights, expert_map, out, fast_accum, batch_invariant)
 
@@ -215,7 +217,7 @@ class _Layer:
         )
         return GemmProblem(
             self.target,
-            *(self.count, self.rows, *w.shape[1:]),
+            *(self.count, self.rows, w.shape[1], w.shape[2]),
             a=a.operand,
             w=fold_operand(w, w.shape[:1]),
             out=out.operand.data,

@@ -252,12 +252,12 @@ def quantize_call(
         arguments.check_gate(gate)
     shape = x.shape if gate is None else (*x.shape[:-1], x.shape[-1] // 2)
     check_transforms(multiplier, hadamard, shape[-1], x.device)
-    normalization, factors = None, [None, None]
+    normalization, weight, bias = None, None, None
     if norm is not None:
         if not isinstance(norm, Norm):
             raise TypeError(f"norm is a {type(norm).__name__}; use a Norm")
         normalization = Normalization(norm.kind, float(norm.eps))
-        factors = [t.float() if t is not None and t.dtype == torch.float64 else t for t in (norm.weight, norm.bias)]
+        weight, bias = (t if t is None or t.dtype != torch.float64 else t.float() for t in (norm.weight, norm.bias))
     rule = format.scale_rule(rounding)
     if scale is not None:
         if rounding is not None:
@@ -270,7 +270,7 @@ def quantize_call(
         if scale is not None or residual is not None or norm is not None or gate is not None:
             raise ValueError(f"{format} needs a static global scale with these options; pass global_scale=")
         global_scale = static_scales.dynamic_global_scale(x.detach(), format, multiplier, hadamard)
-    fused = (residual, normalization, *factors, gate, multiplier, hadamard)
+    fused = (residual, normalization, weight, bias, gate, multiplier, hadamard)
     return QuantizeCall(x, format, rule, layout, scale, global_scale, *fused)
 
 

@@ -182,5 +182,7 @@ def zero_tokens(
     indices = gl.arange(0, AT_ONCE, gl.BlockedLayout([1], [32], [4], [0]))
     for column in range(first, limit, step):
         for row in range(0, rows, AT_ONCE):
-            offsets = column.to(gl.int64) * out.column_stride + (row + indices).to(gl.int64) * out.row_stride
+            offsets = (
+                gl.to_tensor(column).to(gl.int64) * out.column_stride + (row + indices).to(gl.int64) * out.row_stride
+            )
             gl.store(out.pointer + offsets, 0, row + indices < rows)

@@ -255,7 +255,7 @@ def _columns(
 ) -> ColumnCodes:  # fmt: skip
     """The columns' codes for one of the batch's K tiles, which is in the stage at `state`."""
     if TRAITS.stages_token_scales:
-        codes = read_token_scales(pipeline, state, total)
+        codes: ColumnCodes = read_token_scales(pipeline, state, total)
     else:
         codes = columns_at(batch, k_tile, tile, TRAITS)
     return codes

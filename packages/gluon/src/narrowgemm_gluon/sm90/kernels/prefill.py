@@ -171,7 +171,8 @@ def _prefetch_entries(
 def _whole(schedule: Schedule, TRAITS: gl.constexpr) -> Tile:
     """All of the weight's rows by all tokens."""
     zero = gl.to_tensor(0)
-    return transposed_if(Tile(zero, zero, zero, schedule.rows, schedule.columns), TRAITS.swapped)
+    whole: Tile = transposed_if(Tile(zero, zero, zero, schedule.rows, schedule.columns), TRAITS.swapped)
+    return whole
 
 
 @gluon.jit
@@ -286,7 +287,8 @@ def _received(
 ) -> Tile:
     matrix, row, column, limit = receive(stages.pipeline, index)
     tile = transposed_if(Tile(matrix, row, column, _whole(schedule, TRAITS).row_limit, limit), TRAITS.swapped)
-    return shifted(tile, WARPGROUP * WARPGROUP_ROWS, 0)
+    own: Tile = shifted(tile, WARPGROUP * WARPGROUP_ROWS, 0)
+    return own
 
 
 @gluon.jit
