@@ -32,6 +32,10 @@ class Case(NamedTuple):
         return f"gluon.{self.target}.{self.mode}"
 
     @property
+    def pair(self):
+        return f"{self.a} x {self.w}".replace("torch.", "")
+
+    @property
     def kernel(self):
         return record(self.name)
 

@@ -12,6 +12,19 @@ MOST_OTHER_PER_MFLOP = {"gfx950": 30, "gfx1250": 28}  # fp8 prefill
 MOST_VECTOR_PER_ELEMENT = 5  # bf16 to MXFP4
 MOST_VECTOR_PER_32_MFMAS = 140  # block fp8 prefill on gfx950
 MOST_EXPERTS_OVER_DENSE = 1.15  # in instructions of the main loop
+# The leanest of AITER's kernels of August 2026 for each pair, from `aiter_kernels` on Triton 3.9.0 and flydsl 0.5.0.
+AITER_OTHER_PER_MFLOP = {
+    ("gfx950", "bfloat16 x mxfp4"): 121.8,
+    ("gfx950", "bfloat16 x int4_group128"): 774.4,
+    ("gfx950", "bfloat16 x int4:bfloat16:1x32"): 433.8,
+    ("gfx950", "mxfp8 x mxfp8"): 57.2,
+    ("gfx950", "fp8_tensor x mxfp4"): 31.5,
+    ("gfx950", "fp8_group128 x fp8_block128"): 194.5,
+    ("gfx1250", "bfloat16 x mxfp4"): 274.7,
+    ("gfx1250", "mxfp8 x mxfp8"): 173.6,
+    ("gfx1250", "fp8_tensor x mxfp4"): 52.0,
+    ("gfx1250", "fp8_group128 x fp8_block128"): 785.8,
+}
 _LOADS = ("buffer_load", "global_load", "tensor_load", "scratch_load")
 
 

@@ -14,6 +14,7 @@ from narrowgemm_gluon.amd.tiles import Config
 from .assembly import count
 from .gluon_cases import CASES, EXPERTS, record
 from .gluon_lean import (
+    AITER_OTHER_PER_MFLOP,
     MOST_EXPERTS_OVER_DENSE,
     MOST_OTHER_PER_MFLOP,
     MOST_VECTOR_PER_32_MFMAS,
@@ -39,6 +40,11 @@ Float scales per group cost a multiply-add for every accumulator and group. Vect
 matrix instructions; its target for block fp8 on gfx950's largest tile is {block}. Decode tiles are bound by memory, and
 their figures say little.
 
+AITER is the same count for the leanest of its Triton, Gluon and FlyDSL kernels of August 2026, dense or for experts, in
+the config that it picks at M = N = K = 8192: `python -m counts.aiter_kernels PATH_TO_AITER TARGET`. Its assembly and
+Composable Kernel GEMMs are not counted, and its gfx1250 config for block fp8 has a small tile. int4 in groups of 32
+counts higher here: AITER rounds each scaled weight to bf16, where these kernels scale a partial accumulator.
+
 Spills are of vector and of scalar registers. Drains are waits in the main loop that leave no global load in flight.
 Conflicts are extra passes of the main loop's LDS reads over the banks; a dash means that the emulator has no bank model
 for the target. A8W8 is shown on every tile, the other kernels on their smallest and largest, and further pairs of
@@ -63,10 +69,6 @@ target for MXFP4 is {vector}.
 """
 
 
-def operands_of(case):
-    return f"{case.a} x {case.w}".replace("torch.", "")
-
-
 def size_of(tile):
     return f"{tile.m} x {tile.n} x {tile.k}"
 
@@ -77,10 +79,11 @@ def gemm_row(case, tile):
         checked_gemm(case.name, a, w, config=Config(tile, non_temporal=tile.m == 16))
     lean = check_lean(case, tile, run.launches[-1])
     return {
-        "Operands": operands_of(case),
+        "Operands": case.pair,
         "Layouts": f"{case.a_layout}, {case.w_layout}",
         "Tile": size_of(tile),
         "Other/MFLOP": lean.counts.other_per_mflop,
+        "AITER": AITER_OTHER_PER_MFLOP.get((case.target, case.pair)) if tile == case.tiles()[-1] else None,
         "Vector": round(32 * lean.counts.vector_instructions / lean.counts.matrix_instructions),
         "VGPRs": lean.counts.vgprs,
         "Spills": f"{lean.counts.spills}, {lean.counts.scalar_spills}",
@@ -95,7 +98,7 @@ def experts_row(case):
     tile, experts, dense = experts_and_dense(case)
     return {
         "Kernel": case.name,
-        "Operands": operands_of(case),
+        "Operands": case.pair,
         "Tile": size_of(tile),
         "Other/MFLOP": experts.other_per_mflop,
         "Dense": dense.other_per_mflop,

@@ -55,7 +55,7 @@ def test_decode_fills_the_gpu_and_prefill_takes_a_largest_tile(case):
     prefill = case.kernel.configs(case.problem(8192, 8192, 8192))[0]
     assert prefill == Config(prefill.tile)
     assert not prefill.tile.decodes
-    assert prefill.tile == case.tiles()[-1] or case.mode == "a16w4"  # whose smaller tile may fit a CU twice
+    assert prefill.tile == case.tiles()[-1]
 
 
 def test_a_tile_fills_gfx950_without_a_split():

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import narrowgemm as ng
+from counts import count
 from counts.gluon_cases import CASES, Case, first_case
-from counts.gluon_lean import MOST_OTHER_PER_MFLOP, MOST_VECTOR_PER_32_MFMAS, check_lean
+from counts.gluon_lean import AITER_OTHER_PER_MFLOP, MOST_OTHER_PER_MFLOP, MOST_VECTOR_PER_32_MFMAS, check_lean
 from harness import checked_gemm, guarded_operand, on, random_operand
 from narrowgemm._tensor.qtensor import in_layout
 from narrowgemm.backend import pin
@@ -29,8 +30,10 @@ EPILOGUES = [
     (torch.float32, torch.float16, "relu"),
 ]
 IN_CI = {"gluon.gfx950.a8w8": (256, 256), "gluon.gfx950.group": (256, 128), "gluon.gfx1250.a8w8": (128, 128)}
-# With the epilogues that these draw, the compiler scatters their accumulators over the register banks.
 KNOWN_MISSES = {
+    # An exact product takes a multiply-add for each accumulator and group. AITER rounds the scaled weights.
+    ("gfx950-a16w4-bfloat16-int4:bfloat16:1x32-plain-gfx950_group", 1): 530,
+    # With the epilogues that these draw, the compiler scatters their accumulators over the register banks.
     ("gfx1250-a8w8-int8_tensor-int8_row-plain-plain", 1): 31.5,
     ("gfx1250-a8w8-bf8_tensor-bf8_row-plain-aiter_16x16", 3): 28.9,
 }
@@ -85,8 +88,8 @@ def edge_shapes(case, config, draw):
     else:  # more splits than K tiles, a short last split, and splits longer than the pipeline
         counts, length = (2, 4, 3 * tile.stages + 4), 512  # a word of scales can cover so much
     sides = [(tile.m + 1, tile.n - past), (tile.m - 1, tile.n + past)]
-    for count, (m, n) in zip(counts, itertools.chain(sides, itertools.repeat((3, 16 + past))), strict=False):
-        yield m, n, count * length - draw.choice((0, case.k_multiple, length - case.k_multiple))
+    for k_tiles, (m, n) in zip(counts, itertools.chain(sides, itertools.repeat((3, 16 + past))), strict=False):
+        yield m, n, k_tiles * length - draw.choice((0, case.k_multiple, length - case.k_multiple))
     yield tile.m, tile.n + past, counts[-1] * length
     yield 1, 2 * tile.n - past, counts[-2] * length + case.k_multiple
 
@@ -116,6 +119,18 @@ def test_every_config_is_right_and_lean(case, config):
         if target < counted <= KNOWN_MISSES.get((str(case), config.splits), 0):
             pytest.xfail(f"the results are right, but the main loop counts {counted:.1f} against {target}")
         assert counted <= target
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", [case for case in CASES if (case.target, case.pair) in AITER_OTHER_PER_MFLOP], ids=str)
+def test_prefill_counts_no_more_than_aiters_kernel(case):
+    problem = case.problem(8192, 8192, 8192)
+    launch = case.kernel.plan(problem, case.kernel.configs(problem)[0]).launches[-1]
+    counted = count(launch.compile(case.target).asm["amdgcn"]).other_per_mflop
+    target = AITER_OTHER_PER_MFLOP[case.target, case.pair]
+    if target < counted <= KNOWN_MISSES.get((str(case), 1), 0):
+        pytest.xfail(f"the main loop counts {counted:.1f} against {target}")
+    assert counted <= target
 
 
 def other_operands():

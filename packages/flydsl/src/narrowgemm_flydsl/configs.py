@@ -104,9 +104,8 @@ def modelled_time(pair: Pair, problem: GemmProblem, config: Config, work: Work) 
     time = microseconds(rates, work, Tiling(config.m, config.n, config.k * config.waves_k, splits, resident))
     if problem.a.layout != pair.a_layout and not reads_plain_scales(problem, config):
         time += rates.launch
-    if (
-        pair.target == "gfx950"
-    ):  # its loop is unrolled over the buffers, and multiplies zeros to the end of its last trip
+    if pair.target == "gfx950":
+        # Its loop is unrolled over the buffers, and multiplies zeros to the end of its last trip.
         idle_k = -ceil_div(tiles, config.waves_k) % config.buffers * config.k * config.waves_k
         exchanged = 8 * config.waves_k * (config.waves_k > 1)  # bytes that each output passes through LDS
         each = 2 * idle_k * max(work.a_size, work.w_size) / rates.operations + exchanged / _LDS_RATE
