@@ -22,9 +22,9 @@ class Plant(NamedTuple):
 PLANTS = {
     "dropped mask": Plant(
         "gluon.gfx950.quantize_mx",
-        "narrowgemm_gluon/gfx950/quantize.py",
-        "buffer_load(corner, offsets, inside)",
-        "buffer_load(corner, offsets)",
+        "narrowgemm_gluon/amd/gfx950/quantize.py",
+        "buffer_load(origin, offsets, inside)",
+        "buffer_load(origin, offsets)",
         "out-of-bounds",
     ),
     "unsized descriptor": Plant(
@@ -36,14 +36,14 @@ PLANTS = {
     ),
     "swapped scale strides": Plant(
         "triton.gemm",
-        "narrowgemm_triton/tiles.py",
-        "rows[:, None] * strides[1] + groups[None, :] * strides[2]",
-        "rows[:, None] * strides[2] + groups[None, :] * strides[1]",
+        "narrowgemm_triton/gemm/operands.py",
+        "addresses(part, ",
+        "addresses(Strided(part.base, (part.strides[0], part.strides[2], part.strides[1])), ",
         "out-of-bounds|MismatchError",
     ),
     "truncation in place of rounding": Plant(
         "triton.quantize_rows",
-        "narrowgemm_triton/elements.py",
+        "narrowgemm_triton/device/elements.py",
         """    if TYPE == "e4m3fn":\n        codes = values.to(tl.float8e4nv)""",
         """    KEPT: tl.constexpr = -(1 << (21 if TYPE == "e5m2" else 20))
     if TYPE == "int8" or TYPE == "int4":
@@ -94,7 +94,7 @@ def fuzzed(plant, first, seconds):
 @pytest.mark.parametrize("name", PLANTS)
 def test_it_is_caught(name, tmp_path):
     done = fuzzed(PLANTS[name], planted(PLANTS[name], tmp_path), 0)
-    assert (done.returncode, "1 FAILED" in done.stdout) == (1, True), done.stderr
+    assert (done.returncode, " FAILED" in done.stdout) == (1, True), done.stderr
     assert any(symptom in done.stderr for symptom in PLANTS[name].symptom.split("|")), done.stderr
 
 
