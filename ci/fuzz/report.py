@@ -18,7 +18,8 @@ _INTRODUCTION = """# Fuzzing
 
 An example is a distinct call that launched the kernel and passed every check. Empty calls, which have a size of zero
 and launch nothing, are counted apart. A config is a tile with K whole or split. A stale result is of older source.
-`moe` is the whole experts layer, on the kernels that dispatch picks.
+`moe` is the whole experts layer, on the kernels that dispatch picks. An incomplete run found no failure, but took only
+some of the variants (`--variants`) or ran out of time, and so did not reach every config.
 """
 
 
