@@ -36,7 +36,7 @@ def every_config(default):
 
 @pytest.mark.emulated
 @pytest.mark.older_amd
-@every_config(default=lambda kernel, config: config == prefill_config(kernel))
+@every_config(default=lambda kernel, config: kernel.name in AMD and config == prefill_config(kernel))
 def test_the_main_loop_is_lean_and_never_stalls_on_its_loads(kernel, config):
     target, found = kernel.pair.target, measure(kernel, config)
     assert (found.counts.spills, found.counts.full_drains, found.loads) == (0, 0, LOADS[target])
