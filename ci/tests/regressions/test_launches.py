@@ -98,12 +98,12 @@ def test_one_graph_serves_every_m_and_leaves_its_inputs_alone():
 
 @pytest.mark.parametrize("shuffle", [False, True], ids=["column-major", "tiled"])
 def test_traced_scales_have_the_real_ones_strides(shuffle):
-    x = torch.randn(33, 256)
+    x = torch.randn(36, 256)
     real = aiter.dynamic_mxfp4_quant(x, shuffle=shuffle)
     with FakeTensorMode() as mode:
         fake = aiter.dynamic_mxfp4_quant(mode.from_tensor(x), shuffle=shuffle)
     assert [(part.shape, part.stride()) for part in fake] == [(part.shape, part.stride()) for part in real]
-    assert shuffle or real[1].stride() == (1, 33)
+    assert shuffle or real[1].stride() == (1, 36)
 
 
 @contextmanager
