@@ -73,7 +73,6 @@ class TileConstants:
     batched: bool
     padded_rows: int
     tiling: Any
-    wide: bool
 
 
 def _steps(problem: QuantizeProblem) -> Steps:
@@ -113,7 +112,6 @@ def _tile_constants(problem: QuantizeProblem, tile: Tile) -> TileConstants:
         batched=batch > 1,
         padded_rows=tile.padded_rows(problem),
         tiling=tiling and tl.constexpr(_tiling_constants(tiling)),
-        wide=tile.wide,
     )
 
 
