@@ -64,12 +64,15 @@ def _four_bit(cases, phases):
         times = record["times"]
         return times[ours] / times[GROUPS_OF_128] if ours in times and GROUPS_OF_128 in times else None
 
+    def fast_ratio(record):
+        return ratio(record, FAST) if FAST in record["times"] else None
+
     lines = []
     for mode, most in suites.FOUR_BIT_COSTS.items():
         parts = [cases.where(mode=mode, tokens=ms) for ms in phases.values()]
         costs = [part.cell(slowdown, most=most) for part in parts]
         costs += [parts[-1].cell(partial(slowdown, ours=FAST), most=most)]
-        ratios = [part.cell(least=1) for part in parts] + [parts[-1].cell(partial(ratio, ours=FAST), least=1)]
+        ratios = [part.cell(least=1) for part in parts] + [parts[-1].cell(fast_ratio, least=1)]
         lines.append([mode, *costs, *ratios])
     columns = [*phases, "with `fast_accum`"]
     return table(lines, "Mode", *(f"{what}: {name}" for what in ("Cost", "Ratio") for name in columns))

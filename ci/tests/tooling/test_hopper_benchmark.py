@@ -74,3 +74,11 @@ def test_a_page_shows_losses_gaps_and_staleness():
     assert "2.00 (1.5), 2 of 3 cases" in current
     assert "**0.50** (0.85): Qwen3-30B at 1" in current
     assert ("have changed" in current, "have changed since 2 of" in stale) == (False, True)
+
+
+def test_a_default_time_never_stands_in_for_one_with_fast_accum():
+    about = {"suite": "4-bit dense", "mode": "bfloat16 x nvfp4", "subject": "6144x4096", "variant": "", "m": 4096}
+    record = about | {"times": {OURS: 10, "Humming": 20}, "failures": {}, "bytes": 1, "operations": 1} | SETUP
+    page = report.pages({"4-bit dense, bfloat16 x nvfp4, 6144x4096, M=4096": record}, list(suites.jobs()), "abc")
+    row = next(line for line in page["hopper.md"].splitlines() if line.startswith("| bfloat16 x nvfp4"))
+    assert [cell.strip() for cell in row.split("|")[-3:-1]] == ["2.00 (1), 1 of 9 cases", "not measured"]
