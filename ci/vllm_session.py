@@ -6,6 +6,7 @@ vLLM's wheel is a CUDA build that pins another torch. Its Python side runs on a 
 the GPU libraries that it lists after it.
 """
 
+import os
 import shutil
 import subprocess
 import sys
@@ -49,7 +50,8 @@ def main(environment, torch, triton, *arguments):
     python = create(Path(environment), [torch, triton])
     install_ours(python)
     tests = [python, "-m", "pytest", "-q", "-n", "2", "--dist", "worksteal", "packages/vllm/tests/engine", *arguments]
-    return subprocess.run(tests, cwd=ROOT).returncode
+    # The checkout's own package metadata names back ends that this environment lacks.
+    return subprocess.run(tests, cwd=ROOT, env=os.environ | {"PYTHONSAFEPATH": "1"}).returncode
 
 
 if __name__ == "__main__":
