@@ -53,6 +53,11 @@ def test_pair_is_within_its_bound_and_exact_on_small_integers(machine, a_kind, w
     assert torch.equal(y.double(), values.double() @ ng.dequantize(w).double().T)
 
 
+@on("gfx1250")
+def test_a_pair_on_which_llvms_coexec_scheduler_aborts(machine):
+    checked_gemm(KERNEL, *operands(machine, "mxfp4", "int8_row"), out_dtype=torch.float32)
+
+
 @triton.jit
 def add_rows(tensors, rows):
     total = tl.zeros((256,), tl.float32)

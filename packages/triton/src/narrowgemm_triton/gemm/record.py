@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from narrowgemm.backend import GemmKernel, GemmProblem, Operand, Plan, View
+from narrowgemm.backend import GemmKernel, GemmProblem, Operand, Plan, Target, View
 from narrowgemm_formats import Format, ceil_div
 
-from ..toolchain import portable_rejects
+from ..toolchain import portable_rejects, triton_rejects
 
 _SCALED_ELEMENTS = {"e4m3fn": "e4m3", "e5m2": "e5m2", "e2m1": "e2m1"}  # as `tl.dot_scaled` names them
 _SCALED_K, _MX_BLOCK = 128, 32
@@ -86,6 +86,13 @@ def _tiles_down(problem: GemmProblem, tile_rows: int) -> int:
     if problem.scheduler.slots:
         return problem.m
     return min(problem.m, ceil_div(problem.m, tile_rows) + (problem.batch if problem.scheduler.offsets else 0))
+
+
+def _scheduling(target: Target) -> dict[str, Any]:
+    """LLVM's usual instruction scheduler. On gfx1250 Triton picks "coexec", which aborts on some pairs of formats."""
+    if target.name == "gfx1250" and triton_rejects("3.8.0") is None:
+        return {"llvm_fn_attrs": "amdgpu-sched-strategy=max-occupancy"}
+    return {}
 
 
 class GeneralGemm(GemmKernel[Tile]):
@@ -173,4 +180,5 @@ class GeneralGemm(GemmKernel[Tile]):
             *(config.m, config.n, math.gcd(k_tile, *groups)),
         )
         programs = (1 if scheduler.grouped else problem.batch) * down * ceil_div(problem.n, config.n)
-        return Plan((Launch(general_gemm, (programs,), arguments, {"num_warps": config.warps, "num_stages": 2}),))
+        options = {"num_warps": config.warps, "num_stages": 2} | _scheduling(problem.target)
+        return Plan((Launch(general_gemm, (programs,), arguments, options),))
