@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -220,6 +221,16 @@ def test_backward_raises_where_it_would_miss_a_call(name, compiled):
         assert torch.equal(y, call(x))
     with pytest.raises(RuntimeError, match="has no gradient"):
         torch.autograd.grad(y.sum() + x.sum(), x)
+
+
+@EACH_CALL
+def test_forward_mode_raises_where_it_would_drop_a_tangent(name):
+    call, x = calls()[name], torch.randn(6, 64)
+    expected = call(x)
+    with forward_ad.dual_level():
+        assert torch.equal(call(x), expected)
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            call(forward_ad.make_dual(x, x))
 
 
 def test_a_quantized_parameter_is_a_constant():

@@ -1,8 +1,10 @@
 """The bare calls have no gradients. Where autograd is recording, `backward` through one raises, and is never wrong."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling
 
 from .._tensor.qtensor import QTensor
@@ -32,6 +34,13 @@ class _NoGradient(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         failed = _no_gradient(gradient, ctx.call)
         return None, None, *[failed.to(dtype).expand(shape) for shape, dtype in ctx.inputs]
+
+
+def refuse_tangents(call: str, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Forward mode would take a result that has no tangent for a constant."""
+    for name, tensor in tensors.items():
+        if unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError(f"narrowgemm's {call} has no forward-mode derivative, but {name} has a tangent")
 
 
 def recorded(*values: QTensor | torch.Tensor | None) -> list[torch.Tensor]:

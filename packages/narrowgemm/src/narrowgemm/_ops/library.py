@@ -17,8 +17,9 @@ from .._dispatch.program import Program, warned
 from .._dispatch.running import ReadyProgram
 from .._dispatch.settings import Settings, current_settings
 from .._dispatch.tables import indexed
-from .._dispatch.torch_internals import in_dispatch_mode
+from .._dispatch.torch_internals import in_dispatch_mode, in_forward_ad
 from ..backend.operands import ALIGNMENT, View
+from .autograd import refuse_tangents
 
 Tensors = tuple[torch.Tensor | None, ...]
 Options = tuple[Any, ...]
@@ -83,7 +84,7 @@ class Op:
         results: int,
         overwrites: Sequence[str] = (),
     ) -> None:
-        self._names, self._parse, self._overwrites = tuple(tensors), parse, overwrites
+        self._name, self._names, self._parse, self._overwrites = name, tuple(tensors), parse, overwrites
         self._lists = [index for index, option in enumerate(options.split(", ")) if "[]" in option]
         kinds = {tensor: f"Tensor(a{index}!)" for index, tensor in enumerate(overwrites)}
         listed = ", ".join(f"{kinds.get(tensor, 'Tensor?')} {tensor}" for tensor in tensors)
@@ -95,6 +96,8 @@ class Op:
 
     def __call__(self, tensors: Tensors, options: Options) -> Results:
         """The tensors are known to be tensors, and the options to be hashable."""
+        if in_forward_ad():
+            refuse_tangents(self._name, self._named(tensors))
         if not is_traced(*tensors):
             return self._run(tensors, options)
         detached = [tensor.detach() if tensor is not None and tensor.requires_grad else tensor for tensor in tensors]
