@@ -39,7 +39,7 @@ def check_fused(machine, format, steps, *, k=320, dtype=torch.bfloat16, config=N
     x = 3 * torch.randn(2, 5, k)
     x[0, 1] += 100
     if ng.Format.of(format).block[0] == 1 or "scale" in options:
-        x[1, 2, 7] = torch.nan
+        x[1, 2, 7 % k] = torch.nan
     x = guarded_operand(x.to(machine.device, dtype))
     options |= steps_named(steps, x) | (
         {"global_scale": torch.tensor([0.02]).to(x.device)} if format == "nvfp4" else {}
