@@ -96,8 +96,8 @@ def test_896_experts_of_which_one_may_take_every_row(machine):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("target", ["gfx950", "gfx1250"])
 def test_experts_past_4_gib(target):
-    """Only the pages that hold experts are ever touched."""
-    case, stride = first_case(target, "a8_mx"), (1 << 31) + 16
+    """Only the pages that hold experts are ever touched. Only a plain weight may have gaps between them."""
+    case, stride = first_case(target, "a8_mx")._replace(w_layout="plain"), (1 << 31) + 16
     a, w = case.operands(3, 64, 256, w_batch=(3,))
     memory = torch.from_numpy(np.zeros(3 * stride, np.uint8))
     far = memory.as_strided(w.data.shape, (stride, *w.data.stride()[1:])).copy_(w.data.view(torch.uint8))
