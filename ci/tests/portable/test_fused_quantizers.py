@@ -83,6 +83,17 @@ def test_every_step_in_every_format(machine, format, steps):
 
 
 @MACHINES
+def test_an_interleaved_gate_follows_a_strided_residual(machine):
+    x = guarded_operand(torch.randn(2, 5, 206).to(machine.device, torch.half))
+    residual = guarded(x.shape, x.dtype, x.device, "stepped")
+    before = residual.tensor.copy_(torch.randn(x.shape)).clone()
+    with ng.use(backend="triton"):
+        q = ng.quantize(x, "int8_row", gate=SWIGLU, residual=residual.tensor)
+    check_quantized(q, x, gate=SWIGLU, residual=before, new_residual=residual.tensor)
+    residual.check_and_poison()
+
+
+@MACHINES
 def test_a_static_scale_takes_one_launch(machine):
     choice = check_fused(machine, "fp8_tensor", "rms", dtype=torch.half, scale=torch.tensor([0.005]).to(machine.device))
     assert (choice.kernel.name, len(choice.plan.launches)) == (GENERAL, 1)

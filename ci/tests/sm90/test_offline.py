@@ -3,6 +3,7 @@
 import re
 import subprocess
 from collections import Counter
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -14,7 +15,7 @@ from harness import gemm_problem, quantize_problem, random_operand
 from harness.cuda_driver import driver_calls
 from harness.hopper import A4W4, A8W4, MAIN_PAIRS, OTHER_PAIRS
 from narrowgemm._dispatch.registry import find_layout
-from narrowgemm.backend import kernels
+from narrowgemm.backend import View, kernels
 from narrowgemm_formats import FORMATS
 from narrowgemm_gluon.sm90.configs import Decode, DecodeTile, Prefill
 from narrowgemm_gluon.sm90.heuristics import splittings
@@ -226,3 +227,15 @@ def test_the_portable_kernels_compile(name, problem, instruction, tmp_path):
     kernel = next(kernel for kernel in kernels() if kernel.name == name)
     codes = [machine_code(launch, tmp_path) for launch in kernel.plan(problem, kernel.configs(problem)[0]).launches]
     assert instruction in codes[-1]
+
+
+def test_threads_share_out_an_interleaved_gate_after_a_strided_residual():
+    """If each held the whole tile, it would convert thousands of elements, and compiling would take many minutes."""
+    gate, residual = ng.Gate("silu", interleaved=True), View(torch.float16, (1, 4096, 206), (0, 416, 2))
+    problem = quantize_problem("sm90", "int8_row", 4096, 103, dtype=torch.float16, gate=gate, residual=residual)
+    problem = replace(problem, x=View(torch.float16, (1, 4096, 206), (0, 208, 1)))
+    kernel = next(kernel for kernel in kernels() if kernel.name == "triton.quantize_rows")
+    tile = kernel.configs(problem)[0]
+    (launch,) = kernel.plan(problem, tile).launches
+    each_thread = tile.rows * tile.runs * tile.run // (32 * tile.warps)
+    assert launch.compile("sm90").asm["ptx"].count("cvt.f32.f16") <= 16 * each_thread

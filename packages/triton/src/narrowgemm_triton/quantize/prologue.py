@@ -73,9 +73,23 @@ def _store_in_place(tensor: Strided, window: Window, run: tl.tensor, offset: tl.
 
 
 @triton.jit
+def _every_other_column(tensor: Strided, FIRST: tl.constexpr) -> Strided:
+    step = tl.cast(tensor.strides[2], tl.int64)
+    return Strided(tensor.base + FIRST * step, (tensor.strides[0], tensor.strides[1], 2 * step))
+
+
+@triton.jit
 def _gated_runs(source: Source, window: Window, GATE: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr) -> tl.tuple:
     runs: tl.tuple = ()
-    if GATE.interleaved:
+    if GATE.interleaved and source.residual is not None:
+        # To split pairs with a strided residual, Triton 3.6 gives every thread the whole tile, and ptxas stalls.
+        sides: tl.tuple = ()
+        for side in tl.static_range(2):
+            x, residual = _every_other_column(source.x, side), _every_other_column(source.residual, side)
+            sides += (_summed(Source(x, residual, None, None, None, None), window, RUNS, RUN, True),)
+        for i in tl.static_range(RUNS):
+            runs += (gated(sides[0][i], sides[1][i], GATE),)
+    elif GATE.interleaved:
         doubled = Window(window.matrix, window.rows, window.real, 2 * window.first, 2 * window.K, window.whole)
         pairs = _summed(source, doubled, RUNS, 2 * RUN, True)
         for i in tl.static_range(RUNS):
