@@ -61,7 +61,7 @@ def _fitted_tiles(traits: Traits, batch_invariant: bool) -> tuple[Fitted, ...]:
             longest = limits.longest_k
         else:  # a row of activations in registers is at most 256 bytes, and 128 beside the largest accumulators
             longest = min(limits.longest_k, (128 if limits.n == 256 else 256) * 8 // min(traits.a.bits, 8))
-            if traits.a.bits == 16 or (traits.partial_k and traits.halves == 2):  # a longer one would spill
+            if traits.a.bits == 16 or traits.partial_k:  # a longer one would spill
                 longest = MATRIX_K
         if waves and (tile := fit(limits._replace(longest_k=longest), waves, stage_bytes)):
             tiles.append(Fitted(tile, _LDS // (tile.stages * stage_bytes(tile.k))))
