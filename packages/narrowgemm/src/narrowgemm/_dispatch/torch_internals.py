@@ -39,9 +39,13 @@ in_dispatch_mode: Callable[[], bool] = _private(
 )
 
 
+_is_excluded: Callable[[Any], bool] = _private("torch._C", "_dispatch_tls_is_dispatch_key_excluded", lambda key: False)
+_AUTOGRAD = _private("torch._C", "DispatchKey.AutogradFunctionality", None)
+
+
 def in_forward_ad() -> bool:
-    """Whether a tensor may have a forward-mode tangent."""
-    return getattr(forward_ad, "_current_level", -1) >= 0
+    """Whether a tensor may have a forward-mode tangent. Below autograd, as in `__torch_dispatch__`, none has."""
+    return getattr(forward_ad, "_current_level", -1) >= 0 and not _is_excluded(_AUTOGRAD)
 
 
 # Without these, our containers are opaque to torch.export, which then says so.
