@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import narrowgemm as ng
-from harness import MACHINES, guarded, guarded_operand
+from harness import MACHINES, guarded, guarded_operand, on
 from narrowgemm.backend import journal, pin
 from narrowgemm.testing import check_quantized
 from narrowgemm_formats import FORMATS
@@ -108,3 +108,11 @@ def test_every_config_on_ragged_and_long_rows(machine, format, k, steps, dtype):
     choice = check_fused(machine, format, steps, k=k, dtype=dtype)
     for config in choice.kernel.configs(choice.problem)[1:]:
         check_fused(machine, format, steps, k=k, dtype=dtype, config=(choice.kernel.name, config))
+
+
+@on("sm90")
+@pytest.mark.parametrize(("format", "k"), [("mxfp4", 1056), ("mxfp8", 2048), ("fp8_group128", 320)])
+def test_a_wide_tile_rotates_many_rows(machine, format, k):
+    choice = check_fused(machine, format, "rotated", k=k)
+    (wide,) = [config for config in choice.kernel.configs(choice.problem) if config.wide]
+    check_fused(machine, format, "rotated", k=k, config=(choice.kernel.name, wide))

@@ -118,13 +118,22 @@ def test_one_hot_rows_give_every_code_at_every_offset(pair):
 
 
 @BOTH_PIPELINES
-@pytest.mark.parametrize("format", ["int4:float32:1x32", "int4:bfloat16:1x64"])
-def test_fast_accum_rounds_each_scale_and_weight_to_bf16(format, m):
-    pair = Pair("a16_int4_grouped", torch.bfloat16, format)
-    w, a = every_code(format, 1096, 2816), one_hot(pair.a, 2816)[:m]
+@pytest.mark.parametrize(
+    "pair",
+    [
+        Pair("a16_int4_grouped", torch.bfloat16, "int4:float32:1x32"),
+        Pair("a16_int4_grouped", torch.bfloat16, "int4:bfloat16:1x64:zero_point"),
+        Pair("a16_int4_grouped", torch.float16, "int4:float16:1x32"),
+        Pair("a16_int4", torch.bfloat16, "int4:float32:1x128:zero_point"),
+        Pair("a16_int4", torch.float16, "int4:float16:1xall:zero_point"),
+    ],
+    ids=str,
+)
+def test_fast_accum_rounds_each_scale_and_weight_to_the_activations_type(pair, m):
+    w, a = every_code(pair.w, 1096, 2944), one_hot(pair.a, 2944)[-m:]
     y = checked_gemm(pair.kernel.name, a, prepared(pair, w), out_dtype=torch.float32, fast_accum=True)
-    rounded = ng.dequantize(replace(w, scale=w.scale.bfloat16().to(w.scale.dtype)), torch.bfloat16)
-    assert torch.equal(y.cpu(), rounded.float().T[:m])
+    rounded = ng.dequantize(replace(w, scale=w.scale.to(pair.a).to(w.scale.dtype)), pair.a)
+    assert torch.equal(y.cpu(), rounded.float().T[-m:])
 
 
 @BOTH_PIPELINES

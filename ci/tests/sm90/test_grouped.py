@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import narrowgemm as ng
-from harness import exact_operand, guarded, guarded_operand, on, random_operand
+from harness import checked_gemm, exact_operand, guarded, guarded_operand, on, random_operand
 from harness.hopper import A8W4, MAIN_PAIRS
 from narrowgemm._ops.library import forget_calls
 from narrowgemm.backend import journal, pin
@@ -29,7 +29,9 @@ EACH_TILE = pytest.mark.parametrize(
 
 def some_experts(pair, count, hidden, inner, gate=SILU, biased=False):
     shapes = (count, 2 * inner, hidden), (count, hidden, inner)
-    stacks = [ng.quantize(torch.randn(shape, device="cuda") * shape[2] ** -0.5, pair.w) for shape in shapes]
+    sizes = [torch.exp2(-(torch.arange(n, device="cuda") // 128 % 3))[:, None] * k**-0.5 for _, n, k in shapes]
+    floats = [torch.randn(shape, device="cuda") * size for shape, size in zip(shapes, sizes, strict=True)]
+    stacks = [ng.quantize(stack, pair.w) for stack in floats]
     biases = [torch.randn(shape[:2], device="cuda").bfloat16() if biased else None for shape in shapes]
     return ng.prepare_experts(*stacks, activations=pair.a, gate=gate, gate_up_bias=biases[0], down_bias=biases[1])
 
@@ -47,18 +49,19 @@ def checked_layer(pair, experts, ids, **options):
     return products
 
 
-def edge_counts(columns):
+def edge_counts(tokens):
     """For 70 matrices, so that the scheduler's walk takes three windows, one of them empty."""
     counts = torch.zeros(70, dtype=torch.int64)
-    counts[[1, 2, 3, 5, 31, 64, 69]] = torch.tensor([1, columns - 1, columns, columns + 1, 2 * columns + 3, 2, 5])
+    edges = [1, tokens - 1, tokens, tokens + 1, 2 * tokens + 3, tokens // 2, tokens // 2 + 1]
+    counts[[1, 2, 3, 5, 31, 64, 69]] = torch.tensor(edges)
     return counts
 
 
 @EACH_TILE
 def test_a_tile_in_a_layer(pair, tile):
     """Few blocks, so that each takes many tiles; K ends inside a K tile; and some slots are skipped."""
-    experts = some_experts(pair, 70, 672, 224, biased=True)
-    ids = torch.cat([torch.repeat_interleave(edge_counts(tile.columns)), torch.tensor([-1, 70, 99])])
+    experts = some_experts(pair, 70, 672, 320 if tile.swapped else 224, biased=True)
+    ids = torch.cat([torch.repeat_interleave(edge_counts(tile.tokens)), torch.tensor([-1, 70, 99])])
     ids = torch.cat([ids, ids[: len(ids) % 2]])[torch.randperm(len(ids) + len(ids) % 2)].view(-1, 2)
     for blocks in (1, 5, 264):
         with pin(pair.kernel.name, Prefill(tile, blocks)):
@@ -66,11 +69,11 @@ def test_a_tile_in_a_layer(pair, tile):
 
 
 @EACH_MAIN_PAIR
-@pytest.mark.parametrize("index", [0, -2], ids=["narrow", "wide"])
+@pytest.mark.parametrize("index", [0, -1], ids=["narrow", "wide"])
 @pytest.mark.parametrize("kind", ["offsets", "counts"])
 def test_grouped_and_masked_rows_of_small_integers(pair, index, kind):
-    tile, n, k = grouped.persistent_tiles(pair.traits)[index], 200, 1184
-    counts = edge_counts(tile.columns).cuda()
+    tile, n, k = grouped.persistent_tiles(pair.traits)[index], 328, 1184
+    counts = edge_counts(tile.tokens).cuda()
     w = ng.prepare(exact_operand(pair.w, (70, n, k), "cuda"), activations=pair.a, grouped=True)
     rows = (int(counts.sum()) + 7,) if kind == "offsets" else (70, int(counts.max()))
     a, out = guarded_operand(exact_operand(pair.a, (*rows, k), "cuda")), guarded((*rows, n), torch.bfloat16, "cuda")
@@ -108,6 +111,22 @@ def test_a_gate_in_a_dense_epilogue(pair, m, gate):
     assert [choice.kernel for choice in ran] == [pair.kernel]
     check_gemm(out.tensor, a, w, bias=bias, gate=gate)
     out.check_and_poison()
+
+
+@pytest.mark.parametrize(
+    ("gate", "n", "out_dtype"), [(SILU, 896, torch.bfloat16), (CLAMPED, 1104, torch.float32)], ids=["halves", "pairs"]
+)
+def test_a_gate_along_the_columns_of_a_swapped_tile(gate, n, out_dtype):
+    pair = MAIN_PAIRS[2]
+    a, bias = random_operand(pair.a, (333, 1152), "cuda"), torch.randn(n, device="cuda")
+    sizes = torch.exp2(-5 - torch.arange(n, device="cuda") // 128 % 3)  # so that a neighbour's scale would show
+    weight = ng.quantize(torch.randn(n, 1152, device="cuda") * sizes[:, None], pair.w)
+    w = ng.prepare(weight, activations=pair.a, gate=gate)
+    swapped = [tile for tile in grouped.persistent_tiles(pair.traits) if tile.swapped]
+    assert swapped
+    for tile in swapped:
+        for config in (Prefill(tile, 3), Prefill(tile, 5, 7)):
+            checked_gemm(pair.kernel.name, a, w, config=config, bias=bias, gate=gate, out_dtype=out_dtype)
 
 
 @pytest.mark.parametrize("pair", [A8W4, MAIN_PAIRS[2]], ids=str)

@@ -61,13 +61,21 @@ def test_a_weight_prepared_for_another_gate_is_unpacked_for_the_general_kernel()
         assert (explanation.kernel, explanation.converts) == ("triton.gemm", {"w": "plain"})
 
 
+@pytest.mark.parametrize(("inner", "gate", "swaps"), [(320, 0, True), (224, 0, False), (224, 1, True)])
+def test_a_gated_tile_swaps_only_where_a_spans_gate_rows_share_their_scale(inner, gate, swaps):
+    pair = MAIN_PAIRS[2]
+    for options in ({}, {"schedule": "gather", "experts": 4}):
+        problem = pair.problem(2000, 2 * inner, 256, gate=GATES[gate], **options)
+        assert any(config.tile.swapped for config in pair.kernel.configs(problem)) == swaps
+
+
 def tile_cases():
     """CI compiles a narrow and a wide tile of three main loops on the oldest Triton, and one of each on the others."""
     sampled = MAIN_PAIRS[:3:2] + MAIN_PAIRS[6:7] if triton.__version__.startswith("3.6.") else MAIN_PAIRS[2:3]
     for pair in MAIN_PAIRS + OTHER_PAIRS:
         for tile in grouped.persistent_tiles(pair.traits):
-            schedule = "gather" if tile.columns in (8, 64, 144) else "offsets" if tile.columns < 96 else "counts"
-            marks = () if pair in sampled and tile.columns in (8, 144) else pytest.mark.exhaustive
+            schedule = "gather" if tile.columns in (8, 64, 144, 256) else "offsets" if tile.columns < 96 else "counts"
+            marks = () if pair in sampled and tile.columns in (8, 144, 256) else pytest.mark.exhaustive
             yield pytest.param(pair, tile, schedule, id=f"{pair}-{tile.columns}", marks=marks)
 
 

@@ -64,7 +64,9 @@ def test_mixed_pairs_from_checkpoints_have_a_tuned_kernel(a, w, name):
     [
         (torch.bfloat16, "int4:float32:1x32", True),
         (torch.float16, "int4:float32:1x32", False),
-        (torch.bfloat16, "int4:float32:1x32:zero_point", False),
+        (torch.bfloat16, "int4:float32:1x32:zero_point", True),
+        (torch.float16, "int4:float16:1x128:zero_point", True),
+        (torch.bfloat16, "int4_group128", False),
         (torch.bfloat16, "nvfp4", False),
     ],
     ids=str,

@@ -41,14 +41,14 @@ def _specialization(argument: Any, flattened: list[Any], by_value: bool = True) 
     if isinstance(argument, tuple):
         return type(argument), *[_specialization(part, flattened) for part in argument]
     flattened.append(argument)
-    kind = type(argument)
+    kind: Any = type(argument)
     if kind is int:
         return by_value and (argument == 1, argument % 16 == 0), -(1 << 31) <= argument < 1 << 31, argument < 1 << 63
     if kind is Pointer:
         return argument.dtype, argument.offset % 16
     if kind is Descriptor:
         return argument.kind, argument.pointer.dtype, argument.block, argument.layout
-    return kind, None if kind is float else argument  # type: ignore[return-value]
+    return kind, None if kind is float else argument
 
 
 def _placement(tensor: torch.Tensor) -> Hashable:

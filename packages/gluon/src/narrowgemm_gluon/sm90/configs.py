@@ -156,7 +156,9 @@ class PrefillVariant:
     @property
     def producer_registers(self) -> int:
         """One that finds tiles and gathers tokens needs more than one that only drives TMA."""
-        return 48 if self.tile.blocks_per_sm == 2 else 56 if self.grouped or self.copies else 24
+        if not self.grouped and not self.copies:
+            return 24
+        return 48 if self.tile.blocks_per_sm == 2 else 40 if self.tile.columns == 256 else 56
 
     @property
     def launch_registers(self) -> int:

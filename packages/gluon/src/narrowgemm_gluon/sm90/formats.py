@@ -66,10 +66,11 @@ class Family:
         if not (_takes_scales(problem.a) and _takes_scales(problem.w)):
             return "it takes scales for whole rows or groups of 128, MX or NVFP4 blocks, and int4 weights' of 32 or 64"
         traits = self.traits(problem)
+        folds_mx_weights = traits.rows.place == "folded" and is_folded(problem.w.format)
         if problem.a.element == "e2m1" and self.bits == 8:
             if problem.a.format != "mxfp4":
                 return "its e2m1 activations must be MXFP4"
-        elif (is_folded(problem.a.format) or traits.rows.place == "folded") and traits.b_type != "bfloat16":
+        elif traits.b_type != "bfloat16" and (is_folded(problem.a.format) or folds_mx_weights):
             return "only bf16 holds these block scales exactly"
         if traits.b_type == "int8" and traits.accumulation != "direct":
             return "its integer accumulator takes no group scales"

@@ -42,12 +42,12 @@ class GateLayout(Layout):
 
     def _stored_order(self, rows: torch.Tensor) -> torch.Tensor:
         if self.interleaved:
-            return rows.unflatten(-2, (-1, RUN, 2)).transpose(-3, -2).flatten(-4, -2)  # type: ignore[no-any-return]
-        return rows.unflatten(-2, (2, -1, RUN)).transpose(-4, -3).flatten(-4, -2)  # type: ignore[no-any-return]
+            return torch.unflatten(rows, -2, (-1, RUN, 2)).transpose(-3, -2).flatten(-4, -2)
+        return torch.unflatten(rows, -2, (2, -1, RUN)).transpose(-4, -3).flatten(-4, -2)
 
     def _given_order(self, rows: torch.Tensor) -> torch.Tensor:
-        runs = rows.unflatten(-2, (-1, 2, RUN))
-        return (runs.transpose(-3, -2) if self.interleaved else runs.transpose(-4, -3)).flatten(-4, -2)  # type: ignore[no-any-return]
+        runs = torch.unflatten(rows, -2, (-1, 2, RUN))
+        return (runs.transpose(-3, -2) if self.interleaved else runs.transpose(-4, -3)).flatten(-4, -2)
 
     def pack(
         self, data: torch.Tensor, scale: torch.Tensor, format: Format, shape: Sequence[int]

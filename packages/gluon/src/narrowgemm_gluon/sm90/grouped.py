@@ -12,8 +12,8 @@ from narrowgemm_formats import ceil_div
 
 from .configs import Config, Decode, DecodeTile, Prefill, PrefillTile
 from .heuristics import LARGEST_CLUSTER
-from .tiles import stage_bytes
-from .traits import K_TILE, WARPGROUP_ROWS, Traits
+from .tiles import prefill_tiles, stage_bytes
+from .traits import K_TILE, SPAN, WARPGROUP_ROWS, Traits
 
 _SM_BYTES = 228 * 1024
 _BLOCK_BYTES = 3 * 1024 + 256  # beside its stages: the driver's, the barriers', padding, and the warps' arguments
@@ -22,6 +22,7 @@ _NARROW = (8, 16, 32)  # two blocks of these share an SM, and one's epilogue hid
 
 _MEMORY_BYTES_PER_CLOCK = 15  # an SM's share: 13 on an H100 and 18 on an H200
 _SLOT_BLOCKS_PER_SM = 2
+_SHORT_K = 512  # up to here the epilogue rules, and a swapped tile runs all of it for a last few tokens
 
 
 def _copies_token_scales(traits: Traits) -> bool:
@@ -52,6 +53,8 @@ def persistent_tiles(traits: Traits) -> tuple[PrefillTile, ...]:
         loops = dict.fromkeys((*_NARROW, 64), "leapfrog" if traits.a_is_direct else "stepwise")
         loops |= dict.fromkeys(wide, "stepwise")
         tiles = [_persistent_tile(traits, width, loop, 1) for width, loop in loops.items()]
+        if traits.swaps and not traits.for_tile(SPAN, swapped=True).scales_each_token:
+            tiles += [tile for tile in prefill_tiles(traits) if tile.columns % SPAN == 0]
     else:
         widths = (*_NARROW, 64, 96, 144, 160) + (192,) * (traits.accumulation == "direct")
         tiles = [_persistent_tile(traits, width, traits.accumulation, 4 // traits.b_bytes) for width in widths]
@@ -66,9 +69,14 @@ def _expected_tiles(tokens: int, columns: int) -> float:
 
 def _clocks(tile: PrefillTile, tokens: int, traits: Traits) -> float:
     """For a K tile of 128 rows and a matrix's tokens. Its weights come from memory once, and each tile multiplies."""
-    multiplying = 4 * tile.columns * traits.b_bytes + (150 if tile.blocks_per_sm == 1 else 0)
-    dequantizing = 200 + 150 * traits.b_bytes * (not traits.a_is_direct)
-    computing = _expected_tiles(tokens, tile.columns) * max(multiplying, dequantizing + 2 * tile.columns)
+    if tile.swapped:  # a tile with tokens for one warpgroup alone takes two thirds of the time
+        tiles = (_expected_tiles(tokens, tile.tokens) + _expected_tiles(tokens, WARPGROUP_ROWS)) / 3
+        computing = tiles * (500 + 20_000 / tile.columns)
+    else:
+        column = 4 * traits.b_bytes + 1.3 * traits.scales_each_token
+        multiplying = column * tile.columns + (150 if tile.blocks_per_sm == 1 else 0)
+        dequantizing = 200 + 150 * traits.b_bytes * (not traits.a_is_direct)
+        computing = _expected_tiles(tokens, tile.columns) * max(multiplying, dequantizing + 2 * tile.columns)
     return math.hypot(computing, 2 * WARPGROUP_ROWS * traits.a_row_bytes / _MEMORY_BYTES_PER_CLOCK)
 
 
@@ -79,7 +87,9 @@ def _ranked_tiles(traits: Traits, tokens: int) -> list[PrefillTile]:
 
 def _persistent(problem: GemmProblem, traits: Traits) -> list[Config]:
     tokens = min(problem.scheduler.typical_rows or ceil_div(problem.m, problem.batch), 4096)
-    return [Prefill(tile, tile.blocks_per_sm * problem.target.compute_units) for tile in _ranked_tiles(traits, tokens)]
+    swaps = problem.k > _SHORT_K and tokens > _NARROW[-1]
+    tiles = sorted(_ranked_tiles(traits, tokens), key=lambda tile: tile.swapped and not swaps)
+    return [Prefill(tile, tile.blocks_per_sm * problem.target.compute_units) for tile in tiles]
 
 
 @cache

@@ -41,13 +41,14 @@ def _staged_out(problem: GemmProblem, variant: PrefillVariant) -> Descriptor | N
     """A grouped kernel's is the ragged one of `epilogue.store_staged`, which starts before the output."""
     if not variant.staged:
         return None
-    out, columns = problem.out, variant.tile.staged_columns
-    rows, (matrices, tokens, features), pitch = WARPGROUP_ROWS // (2 if variant.gate else 1), out.shape, out.strides[1]
+    out, sides = problem.out, (variant.tile.staged_columns, WARPGROUP_ROWS)
+    (matrices, tokens, features), pitch = out.shape, out.strides[1]
+    height, width = sides[::-1] if variant.tile.swapped else sides
+    block = (1, height, width // (2 if variant.gate else 1))
     if variant.grouped:
         ends = (matrices - 1) * (rows_between_matrices(out) or 0) + tokens + 1
-        before = Pointer("out", out.dtype, -columns * pitch * out.dtype.itemsize)
-        return operands.descriptor(before, (ends, columns, features), (pitch, pitch, 1), (1, columns, rows), True)
-    block = (1, rows, columns) if variant.tile.swapped else (1, columns, rows)
+        before = Pointer("out", out.dtype, -height * pitch * out.dtype.itemsize)
+        return operands.descriptor(before, (ends, height, features), (pitch, pitch, 1), block, True)
     return operands.descriptor(Pointer("out", out.dtype), out.shape, (out.strides[0] or pitch, pitch, 1), block, True)
 
 
@@ -58,9 +59,8 @@ def _gate_order(problem: GemmProblem) -> GateOrder | tuple[()]:
 
 def _common(problem: GemmProblem, traits: Traits, a: Source, b: Source, workspace: Pointer) -> Arguments:
     """The arguments that follow the operands in both kernels."""
-    view, bias = problem.epilogue.bias, ()
-    if view:
-        bias = Strided(Pointer("bias", view.dtype), view.strides[0], view.strides[1], ())  # type: ignore[assignment]
+    view = problem.epilogue.bias
+    bias = Strided(Pointer("bias", view.dtype), view.strides[0], view.strides[1], ()) if view else ()
     out = _direct_out(problem, traits.swapped)
     sizes = (problem.m, problem.n) if traits.swapped else (problem.n, problem.m)
     return (operands.scale_tensors(a, b), bias, _gate_order(problem), *out, workspace, *sizes, problem.k, traits)
@@ -95,7 +95,7 @@ def _variant(problem: GemmProblem, traits: Traits, tile: PrefillTile) -> Prefill
     grouped = scheduler.offsets is not None or scheduler.counts is not None
     by_token = traits.columns.place == "epilogue" and traits.columns.block > 0
     sends = grouped and by_token and tile.token_scales
-    factor_traits = replace(traits, columns=Scaling()) if sends else None if by_token else traits
+    factor_traits = replace(traits, columns=Scaling()) if sends else None if by_token or tile.swapped else traits
     return PrefillVariant(
         tile,
         gate=problem.epilogue.gate,
@@ -103,7 +103,7 @@ def _variant(problem: GemmProblem, traits: Traits, tile: PrefillTile) -> Prefill
         grouped=grouped,
         masked=scheduler.counts is not None,
         # A GEMM that gathers directly follows the sort, whose offsets it would only misread.
-        guesses=scheduler.gather is None,
+        guesses=scheduler.gather is None and not tile.swapped,
         zero_rest=scheduler.zero_rest,
         producer_warps=4 if scheduler.gather and tile.blocks_per_sm == 1 else 1,
         copies=bool(scheduler.gather) or sends or traits.stages_token_scales,
@@ -120,10 +120,11 @@ def _prefill(problem: GemmProblem, traits: Traits, config: Prefill, a: Source, b
     if index := scheduler.offsets or scheduler.counts:
         groups = Groups(Pointer("counts" if variant.masked else "offsets", index.dtype), problem.batch)
     if scheduler.gather:
-        rows, size = Pointer("gather", scheduler.gather.dtype), b.data.dtype.itemsize
+        tokens = a if tile.swapped else b
+        rows, size = Pointer("gather", scheduler.gather.dtype), tokens.data.dtype.itemsize
         # Only the first pass leaves a row that ends inside 16 bytes, and it fills them up with zeros.
         gather = Gather(
-            rows, Pointer(b.name, torch.uint8), b.data.strides[1] * size, ceil_div(problem.k * size, 16) * 16
+            rows, Pointer(tokens.name, torch.uint8), tokens.data.strides[1] * size, ceil_div(problem.k * size, 16) * 16
         )
     arguments = (
         *operands.prefill_a(problem, traits, a, ATOM_ROWS.value),
@@ -149,6 +150,7 @@ def plan(problem: GemmProblem, traits: Traits, config: Config) -> Plan:
         activations = replace(activations, scales=activations.scales._replace(order=order))
     a, b = (activations, weights) if config.tile.swapped else (weights, activations)
     traits = traits.for_tile(config.tile.columns, config.tile.swapped)
+    traits = replace(traits, gated_columns=traits.swapped and problem.epilogue.gate is not None)
     copied = ceil_div(sum(first_pass.scratch.values()), _CACHE_LINE) * _CACHE_LINE
     reduced = config.workspace_bytes(problem)
     workspace = Pointer("scratch", torch.uint8, copied) if reduced else UNREAD

@@ -11,13 +11,20 @@ from . import gate_layouts, grouped, weight_layouts
 from .configs import Config, Prefill
 from .formats import FAMILIES, Family
 from .heuristics import ranked, schedules
-from .traits import Traits
+from .traits import SPAN, Traits
 
 _MOST_ROWS = 1 << 30  # TMA coordinates are 32-bit
 _LARGEST_K = 1 << 22  # the scheduler multiplies counts of blocks, tiles and iterations in 32 bits
 _FEW_TOKENS = 128
 _FEATURES = frozenset({"bias", "activation", "fast_accum", "batch_invariant"})  # that every family has
 _EXPERT_FEATURES = frozenset({"gate", "offsets", "zero_rest", "gather", "counts", "slots"})
+
+
+def _gates_columns(config: Config, problem: GemmProblem, traits: Traits) -> bool:
+    """Whether a swapped tile can have the gate. In each span, the gate rows must share a scale, and so the up rows."""
+    assert problem.epilogue.gate is not None
+    whole_runs = problem.epilogue.gate.interleaved or problem.n % SPAN == 0 or not traits.rows.per_span
+    return isinstance(config, Prefill) and config.tile.columns % SPAN == 0 and whole_runs
 
 
 class HopperGemm(GemmKernel[Config]):
@@ -71,14 +78,13 @@ class HopperGemm(GemmKernel[Config]):
 
     def configs(self, problem: GemmProblem) -> Sequence[Config]:
         traits = self.traits(problem)
-        if problem.scheduler.grouped or problem.scheduler.counts:
-            return grouped.ranked(problem, traits)
+        routed = problem.scheduler.grouped or problem.scheduler.counts
+        configs = grouped.ranked(problem, traits) if routed else ranked(problem, traits)
         if problem.epilogue.gate is None:
-            return ranked(problem, traits)
-        # A gate pairs the weight's rows along the accumulator's rows, so its tiles are never swapped.
-        configs = [config for config in ranked(problem, traits) if not config.tile.swapped]
-        if problem.m > _FEW_TOKENS and not any(isinstance(config, Prefill) for config in configs):
-            widest = grouped.persistent_tiles(traits)[-1]
+            return configs
+        configs = [config for config in configs if not config.tile.swapped or _gates_columns(config, problem, traits)]
+        if not routed and problem.m > _FEW_TOKENS and not any(isinstance(config, Prefill) for config in configs):
+            widest = [tile for tile in grouped.persistent_tiles(traits) if not tile.swapped][-1]
             return [*schedules(widest, problem)[: 1 if problem.batch_invariant else None], *configs]
         return configs
 

@@ -35,17 +35,12 @@ def _prefill_tile(traits: Traits, columns: int, loop: str, k_tiles: int, swapped
     return PrefillTile(columns, loop, k_tiles, min(stages, 8), buffers, staged, swapped)
 
 
-def _swaps(traits: Traits) -> bool:
-    """A scale for each token is cheap along the rows, where a thread has two, and costly along the columns."""
-    return traits.a_is_direct and traits.columns.place == "mainloop"
-
-
 @cache
 def decode_tiles(traits: Traits) -> tuple[DecodeTile, ...]:
     tiles = [_decode_tile(traits, *shape) for shape in ((8, 4, 2), (16, 4, 2), (32, 4, 2), (64, 4, 2), (64, 2, 2))]
     if traits.b_bytes == 1 and not traits.packed:
         tiles.append(_decode_tile(traits, 64, 4, 1))
-        tiles.append(_decode_tile(traits, 128, 2, 1, _swaps(traits)))
+        tiles.append(_decode_tile(traits, 128, 2, 1, traits.swaps))
     elif traits.b_bytes == 1 and traits.partials == 1:
         tiles.append(_decode_tile(traits, 128, 2, 2))
     if traits.packed:
@@ -54,7 +49,7 @@ def decode_tiles(traits: Traits) -> tuple[DecodeTile, ...]:
 
 
 def _scaled_tiles(traits: Traits) -> list[PrefillTile]:
-    swapped = _swaps(traits)
+    swapped = traits.swaps
     scaling = traits.for_tile(128, swapped).columns
     if scaling.place == "mainloop" and not scaling.per_span:  # a scale for each column takes registers too
         widths: dict[str, tuple[int, ...]] = {"stepwise": (80,)}

@@ -50,13 +50,12 @@ class Scaling:
 class PackedScales:
     """A 4-bit weight's scales that TMA loads with its elements: `count` entries of `size` bytes to a row's K tile.
 
-    Dequantization multiplies them in if they are `folded`. Otherwise they are the main loop's scales of the rows.
+    Dequantization multiplies in e2m1's. int4's apply where the rows' `Scaling` says.
     """
 
     stored_as: str = "none"
     count: int = 0
     size: int = 4
-    folded: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +79,7 @@ class Traits:
     zero_points: bool = False
     swapped: bool = False
     width: int = 128
+    gated_columns: bool = False  # B is a weight in one of `gate_layouts`
     stages_token_scales: bool = False  # see `kernels.token_scales`
 
     @property
@@ -100,7 +100,7 @@ class Traits:
     @property
     def rounds_weights(self) -> bool:
         """Whether dequantization rounds, which only `fast_accum` allows."""
-        return self.a_type == "int4" and self.packed_scales.folded
+        return self.a_type == "int4" and self.rows.place == "folded"
 
     @property
     def accumulator_factor(self) -> float:
@@ -121,6 +121,11 @@ class Traits:
     def scales_each_token(self) -> bool:
         """Whether the main loop needs a scale for each column."""
         return self.columns.place == "mainloop" and not self.columns.per_span
+
+    @property
+    def swaps(self) -> bool:
+        """A scale for each token is cheap along the rows, where a thread has two, and costly along the columns."""
+        return self.a_is_direct and self.columns.place == "mainloop"
 
     @property
     def pulls_back(self) -> bool:
@@ -151,7 +156,7 @@ def is_folded(format: Format | None) -> bool:
 
 def _scaling(format: Format) -> Scaling:
     block, group = format.block[0] or 0, format.block[1] or 0
-    if format.zero_point:  # only the scaled main loops load zero points, so a whole row's is loaded for each K tile
+    if format.zero_point:  # they are loaded with the main loop's scales, so a whole row's is loaded for each K tile
         return Scaling("mainloop", format.scale, block, group or K_TILE)
     return Scaling("folded" if is_folded(format) else "mainloop" if group else "epilogue", format.scale, block, group)
 
@@ -163,29 +168,34 @@ def _activation_scaling(format: Format | None, b_type: str) -> Scaling:
     return _scaling(format)
 
 
-def _weight_scaling(format: Format, layout: str, may_round: bool) -> tuple[Scaling, PackedScales]:
-    scaling = _scaling(format)
+def _may_fold(format: Format, layout: str, b_type: str) -> bool:
+    """Whether `fast_accum` folds int4's scales, which pays for small groups and beside zero points.
+
+    bf16 has the range for a scale of any type, and fp16 only for its own.
+    """
+    in_range = b_type == "bfloat16" or b_type == format.scale == "float16"
+    return in_range and format.element == "int4" and (layout in GROUPED_INT4 or format.zero_point)
+
+
+def _weight_scaling(format: Format, layout: str, folds: bool) -> tuple[Scaling, PackedScales]:
+    scaling = replace(_scaling(format), place="folded") if folds else _scaling(format)
     if format.element == "e2m1":  # which leaves a float32 for each row: MXFP4's factor, or NVFP4's global scale
-        return Scaling("epilogue"), PackedScales(format.scale, scaling.per_k_tile // 4, folded=True)
+        return Scaling("epilogue"), PackedScales(format.scale, scaling.per_k_tile // 4)
     if layout not in GROUPED_INT4:
         return scaling, PackedScales()
-    folded = may_round and not format.zero_point
-    packed = PackedScales(format.scale, scaling.per_k_tile, _SCALE_BYTES.get(format.scale, 1), folded)
-    return Scaling() if folded else scaling, packed
+    return scaling, PackedScales(format.scale, scaling.per_k_tile, _SCALE_BYTES.get(format.scale, 1))
 
 
 @cache
 def _traits(
     a: Format | None, w: Format, layout: str, b_type: str, fast_accum: bool, raw: bool, activation: str | None
 ) -> Traits:
-    """A `raw` product is of the elements alone. Only bf16 has the range to fold any float scale in."""
-    (rows, packed), columns = (
-        _weight_scaling(w, layout, fast_accum and b_type == "bfloat16"),
-        _activation_scaling(a, b_type),
-    )
+    """A `raw` product is of the elements alone."""
+    rows, packed = _weight_scaling(w, layout, fast_accum and _may_fold(w, layout, b_type))
+    columns = _activation_scaling(a, b_type)
     if raw:
         rows = columns = Scaling()
-    scaled = "mainloop" in (rows.place, columns.place) or rows.place == "folded"
+    scaled = "mainloop" in (rows.place, columns.place) or (rows.place == "folded" and w.element != "int4")
     accumulation = "scaled" if scaled else "promoted" if b_type in FP8 else "direct"
     return Traits(w.element, b_type, accumulation, rows, columns, activation, packed, w.zero_point)
 

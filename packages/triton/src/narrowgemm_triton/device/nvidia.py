@@ -38,6 +38,26 @@ def round_to_bfloat16(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def round_to_bfloat16_or_zero(values: tl.tensor, keep: tl.tensor) -> tl.tensor:
+    """`round_to_bfloat16` where `keep`, in as few instructions."""
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 pair; cvt.rn.bf16x2.f32 pair, $3, $2; mul.lo.u32 $0, pair, $4; and.b32 $1, pair, $7; }",
+        "=&r,=r,r,r,r,r,r,r",
+        [values, tl.where(keep, 1 << 16, 0), tl.where(keep, -1 << 16, 0)],
+        tl.float32,
+        is_pure=True,
+        pack=2,
+    )
+
+
+@triton.jit
+def widen_bfloat16(values: tl.tensor) -> tl.tensor:
+    """To float32, in one instruction each. Triton takes two for every other value."""
+    PROGRAM: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
+    return tl.inline_asm_elementwise(PROGRAM, "=&r,=r,r", [values], tl.float32, is_pure=True, pack=2)
+
+
+@triton.jit
 def _pairs(values: tl.tensor) -> tl.tuple:
     return tl.split(values.reshape(values.shape[0], values.shape[1] * values.shape[2] // 2, 2))
 

@@ -7,11 +7,13 @@ import triton.language as tl
 from triton.language.target_info import cuda_capability_geq, is_cuda
 
 from ..device.elements import decode, encode, encode_e2m1, pack_nibbles, round_to_integer
-from ..device.nvidia import bfloat16_to_mxfp4
+from ..device.nvidia import bfloat16_to_mxfp4, round_to_bfloat16_or_zero
 from ..device.scaling import choose_nvfp4_scale, choose_scale, divide, is_finite, larger
 from ..device.tiles import addresses
 from .prologue import rounded
 from .windows import Window, groups, within
+
+_ONE = tl.constexpr(0x3F800000)  # as a float32
 
 
 class Output(NamedTuple):
@@ -166,7 +168,14 @@ def store_elements(
     if OWN_MXFP4 and STEPS.from_bfloat16 and cuda_capability_geq(9):
         data = bfloat16_to_mxfp4(run.reshape(ROWS, GROUPS, run.shape[1] // GROUPS), scales.codes)
     else:
-        values = rounded(run, STEPS.rounds_to).reshape(ROWS, GROUPS, run.shape[1] // GROUPS)
+        values = run.reshape(ROWS, GROUPS, run.shape[1] // GROUPS)
+        OWN_FLOAT32: tl.constexpr = FORMAT.scale == "float32" and not STATIC and not FORMAT.zero_point
+        if OWN_FLOAT32 and tl.bfloat16 == STEPS.rounds_to and is_cuda():  # zeros under a scale of 1 need no select
+            values = round_to_bfloat16_or_zero(values, scales.finite[:, :, None])
+            finite = tl.full(scales.finite.shape, True, tl.int1)
+            scales = Scales(tl.where(scales.finite, scales.codes, _ONE), scales.zero_point, finite)
+        else:
+            values = rounded(values, STEPS.rounds_to)
         data = _codes(values, scales, global_scale(out, window), FORMAT, STATIC).reshape(run.shape)
         if FORMAT.per_byte == 2:
             data = pack_nibbles(data)

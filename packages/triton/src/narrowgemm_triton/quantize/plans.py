@@ -73,6 +73,7 @@ class TileConstants:
     batched: bool
     padded_rows: int
     tiling: Any
+    wide: bool
 
 
 def _steps(problem: QuantizeProblem) -> Steps:
@@ -112,6 +113,7 @@ def _tile_constants(problem: QuantizeProblem, tile: Tile) -> TileConstants:
         batched=batch > 1,
         padded_rows=tile.padded_rows(problem),
         tiling=tiling and tl.constexpr(_tiling_constants(tiling)),
+        wide=tile.wide,
     )
 
 

@@ -11,9 +11,9 @@ import triton.language as tl
 from triton.language.target_info import is_cuda
 
 from ..device.epilogue import gated
-from ..device.nvidia import round_to_bfloat16
+from ..device.nvidia import round_to_bfloat16, widen_bfloat16
 from ..device.tiles import Strided
-from .windows import Window, elements, exists, moved
+from .windows import Window, elements, exists, load_wide, moved
 
 
 class Source(NamedTuple):
@@ -35,35 +35,46 @@ class Moments(NamedTuple):
 
 
 @triton.jit
+def _widened(values: tl.tensor) -> tl.tensor:
+    if is_cuda() and values.dtype == tl.bfloat16:
+        values = widen_bfloat16(values)
+    return values.to(tl.float32)
+
+
+@triton.jit
 def _load_runs(
-    tensor: Strided, window: Window, RUNS: tl.constexpr, RUN: tl.constexpr, offset: tl.tensor = 0
+    tensor: Strided, window: Window, RUNS: tl.constexpr, RUN: tl.constexpr, WIDE: tl.constexpr, offset: tl.tensor = 0
 ) -> tl.tuple:
     """No runs if the tensor is None."""
     runs: tl.tuple = ()
     if tensor is not None:
         for i in tl.static_range(RUNS):
             at = moved(window, i * RUN)
-            runs += (tl.load(elements(tensor, at, RUN, offset), exists(at, RUN), 0),)
+            if WIDE:
+                runs += (load_wide(tensor, at, RUN, offset),)
+            else:
+                runs += (tl.load(elements(tensor, at, RUN, offset), exists(at, RUN), 0),)
     return runs
 
 
 @triton.jit
 def _summed(
-    source: Source, window: Window, RUNS: tl.constexpr, RUN: tl.constexpr, STORE: tl.constexpr, offset: tl.tensor = 0
-) -> tl.tuple:
+    source: Source, window: Window, RUNS: tl.constexpr, RUN: tl.constexpr, STORE: tl.constexpr, offset: tl.tensor = 0,
+    WIDE: tl.constexpr = False,
+) -> tl.tuple:  # fmt: skip
     """Runs of `x` plus the residual, which takes the sum if `STORE`. Every load is issued before the first store."""
     x, residual = (
-        _load_runs(source.x, window, RUNS, RUN, offset),
-        _load_runs(source.residual, window, RUNS, RUN, offset),
+        _load_runs(source.x, window, RUNS, RUN, WIDE, offset),
+        _load_runs(source.residual, window, RUNS, RUN, WIDE, offset),
     )
     runs: tl.tuple = ()
     for i in tl.static_range(RUNS):
         run = x[i]
         if source.residual is not None:
-            run = (run.to(tl.float32) + residual[i].to(tl.float32)).to(run.dtype)
+            run = (_widened(run) + _widened(residual[i])).to(run.dtype)
             if STORE:
                 _store_in_place(source.residual, moved(window, i * RUN), run, offset)
-        runs += (run.to(tl.float32),)
+        runs += (_widened(run),)
     return runs
 
 
@@ -172,15 +183,16 @@ def _rotated(run: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_factors(
-    source: Source, window: Window, SHARED: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr
-) -> tl.tuple:
+def _load_factors(source: Source, window: Window, SHARED: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     """If they are `SHARED` by all rows, the compiler is shown that, and loads them once."""
     if SHARED:
         rows, real = tl.zeros_like(window.rows), tl.full(window.rows.shape, True, tl.int1)
         window = Window(window.matrix, rows, real, window.first, window.K, window.whole)
-    weights, biases = _load_runs(source.norm_weight, window, RUNS, RUN), _load_runs(source.norm_bias, window, RUNS, RUN)
-    return weights, biases, _load_runs(source.multiplier, window, RUNS, RUN)
+    return (
+        _load_runs(source.norm_weight, window, TILE.runs, TILE.run, TILE.wide),
+        _load_runs(source.norm_bias, window, TILE.runs, TILE.run, TILE.wide),
+        _load_runs(source.multiplier, window, TILE.runs, TILE.run, TILE.wide),
+    )
 
 
 @triton.jit
@@ -190,27 +202,25 @@ def fused_runs(source: Source, window: Window, moments: Moments, STEPS: tl.const
     RUN: tl.constexpr = TILE.run
     NORMALIZER: tl.constexpr = 2.0 ** (STEPS.hadamard_stages / -2)  # applied first, so that no sum overflows early
     if RUNS <= 2:  # for latency; a longer tile has no registers to hold them so long
-        weights, biases, multipliers = _load_factors(source, window, STEPS.shared, RUNS, RUN)
+        weights, biases, multipliers = _load_factors(source, window, STEPS.shared, TILE)
     if STEPS.gate is None:
-        given = _summed(source, window, RUNS, RUN, True)
+        given = _summed(source, window, RUNS, RUN, True, 0, TILE.wide)
     else:
         given = _gated_runs(source, window, STEPS.gate, RUNS, RUN)
     if STEPS.norm != "none" and moments is None:
         moments = _moments_of_runs(source, window, given, STEPS.norm)
     if RUNS > 2:
-        weights, biases, multipliers = _load_factors(source, window, STEPS.shared, RUNS, RUN)
+        weights, biases, multipliers = _load_factors(source, window, STEPS.shared, TILE)
     runs: tl.tuple = ()
     for i in tl.static_range(RUNS):
         run = given[i]
         if STEPS.norm != "none":
             run = _centered(run, moved(window, i * RUN), moments.mean, STEPS.norm) * moments.reciprocal
         if source.norm_bias is not None:
-            run = tl.fma(
-                run, 1.0 if source.norm_weight is None else weights[i].to(tl.float32), biases[i].to(tl.float32)
-            )
+            run = tl.fma(run, 1.0 if source.norm_weight is None else _widened(weights[i]), _widened(biases[i]))
         elif source.norm_weight is not None:
-            run *= weights[i].to(tl.float32)
-        run *= NORMALIZER if source.multiplier is None else multipliers[i].to(tl.float32) * NORMALIZER
+            run *= _widened(weights[i])
+        run *= NORMALIZER if source.multiplier is None else _widened(multipliers[i]) * NORMALIZER
         runs += (_rotated(run, STEPS.hadamard_stages),)
     return runs
 

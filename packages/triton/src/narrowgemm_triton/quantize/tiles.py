@@ -21,12 +21,16 @@ def scale_tiling(problem: QuantizeProblem) -> Tiling | None:
 
 @dataclass(frozen=True)
 class Tile:
-    """`rows` by `runs` runs of `run` columns, which a program holds in registers."""
+    """`rows` by `runs` runs of `run` columns, which a program holds in registers.
+
+    In a `wide` one each thread has 32 adjacent columns, so it rotates an MX block and finds its scale with no shuffle.
+    """
 
     rows: int
     runs: int
     run: int
     warps: int
+    wide: bool = False
 
     def spans_rows(self, problem: QuantizeProblem) -> bool:
         return self.runs * self.run >= problem.logical_shape("out")[2]
@@ -87,4 +91,9 @@ def free_tiles(problem: QuantizeProblem) -> list[Tile]:
     if problem.prologue.norm is not None and k <= LONGEST_ROW:
         return row_tiles(problem)
     run = max(next((size for size in (1024, 512) if -k % size <= k // 8), 256), _shortest_run(problem))
-    return _by_size(problem, Tile(4096 // run, 1, run, 4), Tile(1024 // run, 1, run, 4))
+    large, small = Tile(4096 // run, 1, run, 4), Tile(1024 // run, 1, run, 4)
+    # A rotation's shuffles would otherwise bound it. AMD's gain has not been measured.
+    rotates = (problem.prologue.hadamard or 1) > 8 and problem.prologue.gate is None
+    if rotates and problem.target.name == "sm90" and problem.prologue.residual is None:
+        large = Tile(8192 // run, 1, run, 4, wide=True)
+    return _by_size(problem, large, small)

@@ -59,6 +59,20 @@ def elements(tensor: Strided, window: Window, RUN: tl.constexpr, offset: tl.tens
 
 
 @triton.jit
+def load_wide(tensor: Strided, window: Window, RUN: tl.constexpr, offset: tl.tensor) -> tl.tensor:
+    """A run of which each thread holds 32 adjacent columns, where one load would give it 8."""
+    index = tl.arange(0, RUN // 4)
+    index = tl.max_contiguous(tl.multiple_of(index // 8 * 32 + index % 8, 8), 8)
+    parts: tl.tuple = ()
+    for i in tl.static_range(4):
+        columns = window.first + 8 * i + index
+        entries = addresses(tensor, window.matrix, window.rows, offset + columns)
+        parts += (tl.load(entries, within(window, columns, window.K), 0),)
+    joined = tl.join(tl.join(parts[0], parts[2]), tl.join(parts[1], parts[3]))
+    return joined.reshape(joined.shape[0], RUN // 32, 8, 4).permute(0, 1, 3, 2).reshape(joined.shape[0], RUN)
+
+
+@triton.jit
 def groups(
     part: Strided, window: Window, RUN: tl.constexpr, GROUP: tl.constexpr,
     ROWS_EACH: tl.constexpr, COLUMNS_EACH: tl.constexpr,

@@ -1,7 +1,7 @@
 """Dequantization in registers: from a weight's stored elements to the type that wgmma multiplies.
 
 A PTX program turns one word of `weight_layouts` into two registers of e4m3, or four of 16-bit elements. It reads
-`word` and `extra`, which has the word's scales or its zero point, and writes `out0` and so on. ptxas shares whatever
+`word`, its `scales` and its `zero` point, and writes `out0` and so on. ptxas shares whatever
 the words of a row compute alike.
 
 Shifts, logic and `prmt` share one pipe, and multiplications have another. To balance the two, some programs pick a byte
@@ -17,6 +17,7 @@ from narrowgemm_triton.device.elements import decode
 
 from ..ptx.fragments import K_TILE, WARPGROUP_ROWS, operand_layout, stacked
 from ..traits import Traits
+from .scales import DequantCodes
 
 WORD_K = gl.constexpr(32)  # elements along K in the words of a quad of threads
 
@@ -96,23 +97,23 @@ def _times_halves(halves: str, type: str) -> str:
 
 @gluon.constexpr_function
 def _byte_pair(index: int) -> str:
-    """The low or the high two bytes of `extra`, in the two halves of `c`."""
-    return f"prmt.b32 c, extra, 0, {0x4342 if index % 2 else 0x4140};"
+    """The low or the high two bytes of `scales`, in the two halves of `c`."""
+    return f"prmt.b32 c, scales, 0, {0x4342 if index % 2 else 0x4140};"
 
 
 @gluon.constexpr_function
 def _mxfp4(b_type: str, word: int) -> Any:
-    """`extra` has an offset byte for each of the four words."""
+    """`scales` has an offset byte for each of the four words."""
     if b_type == "bfloat16":
         multipliers = _byte_pair(word // 2) + "shl.b32 c, c, 7;"
         return _E2M1_TO_BFLOAT16.value + multipliers + _times_halves(4 * "lh"[word % 2], "bf16x2")
-    program = f"dp4a.u32.u32 offset, extra, {1 << 8 * word}, 0;" + _MXFP4_TO_E4M3.value
+    program = f"dp4a.u32.u32 offset, scales, {1 << 8 * word}, 0;" + _MXFP4_TO_E4M3.value
     return program + _E4M3_TO_FLOAT16.value if b_type == "float16" else program
 
 
 @gluon.constexpr_function
 def _nvfp4(b_type: str, word: int) -> Any:
-    """`extra` has the scale bytes of two words. The products are the weights over `NVFP4_SHIFT`, exactly."""
+    """`scales` has the scale bytes of two words. The products are the weights over `NVFP4_SHIFT`, exactly."""
     if b_type == "float16":
         return _E2M1_TO_FLOAT16.value + _byte_pair(word) + "shl.b32 c, c, 7;" + _times_halves("llhh", "f16x2")
     # Raising the exponents makes 2^97 of a zero scale. Taking that off again is too little to change any other.
@@ -124,7 +125,7 @@ def _nvfp4(b_type: str, word: int) -> Any:
 def _int4_to_16_bits(b_type: str, zero_point: bool) -> str:
     """Each nibble is laid in the fraction of a float where its lowest bit counts 1, and that float's bias is taken off.
 
-    The bias includes the 8 that flipping the nibble's sign bit adds, and any zero point, in the low half of `extra`.
+    The bias includes the 8 that flipping the nibble's sign bit adds, and any zero point, in the low half of `zero`.
     """
     if b_type == "float16":  # which has room for two nibbles, so one shift serves all four
         type, places = "f16x2", [(0, 0, 0x6408), (0, 4, 0x5480), (8, 0, 0x6408), (8, 4, 0x5480)]
@@ -132,7 +133,7 @@ def _int4_to_16_bits(b_type: str, zero_point: bool) -> str:
         type, places = "bf16x2", [(4 * i - 1, 1, 0x4290) for i in range(4)]
     else:
         type, places = "bf16x2", [(4 * i, 0, 0x4308) for i in range(4)]
-    program = "prmt.b32 c, extra, 0, 0x1010;" * zero_point
+    program = "prmt.b32 c, zero, 0, 0x1010;" * zero_point
     for i in range(4):
         shift, bit, bias = places[i]
         program += f"shr.u32 a, word, {shift};" if shift >= 0 else f"shl.b32 a, word, {-shift};"
@@ -143,7 +144,7 @@ def _int4_to_16_bits(b_type: str, zero_point: bool) -> str:
 
 @gluon.constexpr_function
 def _program(traits: Traits, word: int) -> Any:
-    """The outputs come first among its operands, then `word`, then `extra`."""
+    """The outputs come first among its operands, then `word`, `scales` and `zero`."""
     if traits.a_type == "e2m1":
         body = (_mxfp4 if traits.packed_scales.stored_as == "e8m0" else _nvfp4)(traits.b_type, word)
     elif traits.b_bytes == 1:
@@ -151,33 +152,38 @@ def _program(traits: Traits, word: int) -> Any:
     else:
         body = _int4_to_16_bits(traits.b_type, traits.zero_points)
     if traits.rounds_weights:
-        body += "cvt.rn.bf16x2.f32 c, extra, extra;" + _times_halves("llll", "bf16x2")
+        pair = "f16x2" if traits.b_type == "float16" else "bf16x2"
+        body += f"cvt.rn.{pair}.f32 c, scales, scales;" + _times_halves("llll", pair)
     count = 2 * traits.b_bytes
-    start = f"mov.b32 word, ${count}; mov.b32 extra, ${count + 1};"
+    start = f"mov.b32 word, ${count}; mov.b32 scales, ${count + 1}; mov.b32 zero, ${count + 2};"
     end = "".join(f"mov.b32 ${i}, out{i};" for i in range(count))
-    return "{ .reg .b32 word, extra, offset, a, b, c, d, out<4>;" + start + body + end + "}"
+    return "{ .reg .b32 word, scales, zero, offset, a, b, c, d, out<4>;" + start + body + end + "}"
+
+
+@gluon.jit
+def _of_word(entries: gl.tuple, word: gl.tensor, WORD: gl.constexpr) -> gl.tensor:
+    """The entries share a K tile evenly."""
+    ROWS: gl.constexpr = gl.SliceLayout(1, word.type.layout)
+    return gl.convert_layout(entries[WORD * len(entries) // 4], ROWS, assert_trivial=True)[:, None]
 
 
 @gluon.jit
 def dequantize_word(
-    words: gl.tuple, scales: gl.tuple, zero_points: gl.tuple, WORD: gl.constexpr, TRAITS: gl.constexpr
+    words: gl.tuple, packed_scales: gl.tuple, codes: DequantCodes, WORD: gl.constexpr, TRAITS: gl.constexpr
 ) -> gl.tuple:
-    """One of a K tile's four words: two registers of [row, thread of the quad] for each wgmma that takes it.
-
-    The rows' packed `scales` and their `zero_points` each have entries that share the K tile evenly.
-    """
+    """One of a K tile's four words: two registers of [row, thread of the quad] for each wgmma that takes it."""
     PROGRAM: gl.constexpr = _program(TRAITS, WORD)
     COUNT: gl.constexpr = 2 * TRAITS.b_bytes
-    SCALE: gl.constexpr = TRAITS.packed_scales.stored_as
+    SCALE: gl.constexpr = TRAITS.rows.stored_as
     word = words[WORD]
-    if TRAITS.zero_points:
-        ROWS: gl.constexpr = gl.SliceLayout(1, word.type.layout)
-        extra = gl.convert_layout(zero_points[WORD * len(zero_points) // 4], ROWS, assert_trivial=True)[:, None]
-    elif TRAITS.rounds_weights:
-        extra = decode(scales[WORD * len(scales) // 4], SCALE).to(gl.int32, bitcast=True)[:, None]
+    if TRAITS.rounds_weights:
+        stored = _of_word(packed_scales if len(packed_scales) > 0 else codes.scales, word, WORD)
+        scales = decode(stored, SCALE).to(gl.int32, bitcast=True)
     else:
-        extra = scales[WORD * len(scales) // 4][:, None] if TRAITS.packed_scales.folded else word
-    return gl.inline_asm_elementwise(PROGRAM, "=r," * COUNT + "r,r", [word, extra], (gl.int32,) * COUNT, False, 1)
+        scales = _of_word(packed_scales, word, WORD) if TRAITS.a_type == "e2m1" else word
+    zero = _of_word(codes.zero_points, word, WORD) if TRAITS.zero_points else word
+    arguments = [word, scales, zero]
+    return gl.inline_asm_elementwise(PROGRAM, "=r," * COUNT + "r,r,r", arguments, (gl.int32,) * COUNT, False, 1)
 
 
 @gluon.jit

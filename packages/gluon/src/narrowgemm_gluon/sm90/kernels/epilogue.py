@@ -1,7 +1,7 @@
 """From accumulators of [rows, columns] to the output: scales, bias, activation or gate, and stores.
 
 A `bias` is a `Strided` of [matrix, N], or `()`. GATE is a `Gate` or None. Under one, the weight is in one of
-`gate_layouts`, tiles are not swapped, and the output has half as many rows.
+`gate_layouts`, and the output has half as many rows, or columns if the tile is swapped.
 """
 
 from typing import NamedTuple
@@ -26,7 +26,7 @@ from .scales import (
     prefetch_entries,
     prefetch_output_scales,
 )
-from .scheduler import Tile
+from .scheduler import Tile, transposed_if
 
 # Rounding two values at once takes the full-rate instruction. One at a time would queue behind the exponentials.
 _ROUND_TO_BFLOAT16 = gl.constexpr("""{
@@ -106,18 +106,24 @@ def _finish(
     else:
         y *= last
     if GATE is not None:
-        COLUMNS: gl.constexpr = y.shape[1]
-        g, u = gl.split(y.reshape([WARPGROUP_ROWS // (2 * RUN), 2, RUN, COLUMNS]).permute([0, 2, 3, 1]))
+        ROWS: gl.constexpr = WARPGROUP_ROWS if TRAITS.swapped else WARPGROUP_ROWS // 2
+        COLUMNS: gl.constexpr = y.shape[1] // 2 if TRAITS.swapped else y.shape[1]
+        if TRAITS.swapped:
+            g, u = gl.split(y.reshape([ROWS, COLUMNS // RUN, 2, RUN]).permute([0, 1, 3, 2]))
+        else:
+            g, u = gl.split(y.reshape([ROWS // RUN, 2, RUN, COLUMNS]).permute([0, 2, 3, 1]))
         if gl.float32 != TYPE:
             PROGRAM: gl.constexpr = _ROUND_TO_BFLOAT16 if gl.bfloat16 == TYPE else _ROUND_TO_FLOAT16
             g, u = gl.inline_asm_elementwise(PROGRAM, "=f,=f,f,f", [g, u], (gl.float32, gl.float32), True, 1)
-        y = gated(g, u, GATE).reshape([WARPGROUP_ROWS // 2, COLUMNS])
+        y = gated(g, u, GATE).reshape([ROWS, COLUMNS])
     return activate(y, ACTIVATION).to(TYPE)
 
 
 @gluon.jit
-def _in_output(tile: Tile, GATE: gl.constexpr) -> Tile:
-    if GATE is not None:
+def _in_output(tile: Tile, GATE: gl.constexpr, TRAITS: gl.constexpr) -> Tile:
+    if GATE is not None and TRAITS.swapped:
+        tile = Tile(tile.matrix, tile.row, tile.column // 2, tile.row_limit, tile.column_limit // 2)
+    elif GATE is not None:
         tile = Tile(tile.matrix, tile.row // 2, tile.column, tile.row_limit // 2, tile.column_limit)
     return tile
 
@@ -128,7 +134,7 @@ def store_direct(
 ) -> None:
     TYPE: gl.constexpr = out.pointer.dtype.element_ty
     y = accumulator if gl.int32 == TYPE else _finish(accumulator, factors, TYPE, GATE, TRAITS)
-    tile = _in_output(tile, GATE)
+    tile = _in_output(tile, GATE, TRAITS)
     origin = out.pointer + tile.matrix.to(gl.int64) * out.matrix_stride
     origin += tile.row.to(gl.int64) * out.row_stride
     origin += tile.column.to(gl.int64) * out.column_stride
@@ -149,7 +155,8 @@ def store_staged(
     [end, place, row], where `place` has a buffer's W entries and stands for the token `end - W + place`. So a store
     from place `W - count` on writes the `count` tokens before `end`, and no others.
     """
-    y, tile = _finish(accumulator, factors, out.descriptor.dtype, GATE, TRAITS), _in_output(tile, GATE)
+    y, tile = _finish(accumulator, factors, out.descriptor.dtype, GATE, TRAITS), _in_output(tile, GATE, TRAITS)
+    tile, W = transposed_if(tile, TRAITS.swapped), out.descriptor.block_shape[1]
     buffer = out.buffers.index(PASS % out.buffers.shape[0])
     tma.store_wait(out.buffers.shape[0] - 1)
     barrier()
@@ -157,19 +164,25 @@ def store_staged(
     hopper.fence_async_shared()
     barrier()
     if RAGGED:
-        count = gl.minimum(gl.maximum(tile.column_limit - tile.column, 0), y.shape[1])
-        origin = [tile.matrix * out.matrix_tokens + tile.column + count, y.shape[1] - count, tile.row]
+        count = gl.minimum(gl.maximum(tile.column_limit - tile.column, 0), W)
+        origin = [tile.matrix * out.matrix_tokens + tile.column + count, W - count, tile.row]
     else:
-        origin = [tile.matrix, tile.row, tile.column] if TRAITS.swapped else [tile.matrix, tile.column, tile.row]
+        origin = [tile.matrix, tile.column, tile.row]
     tma_store(out.descriptor, origin, buffer)
 
 
 @gluon.jit
-def zero_columns(out: DirectOutput, first: gl.tensor, limit: gl.tensor, step: gl.tensor, rows: gl.tensor) -> None:
-    """Every `step`th column of an output of one matrix."""
+def zero_tokens(
+    out: DirectOutput, first: gl.tensor, limit: gl.tensor, step: gl.tensor, rows: gl.tensor, TRAITS: gl.constexpr
+) -> None:
+    """The `rows` outputs of every `step`th token, in an output of one matrix."""
+    if TRAITS.swapped:
+        out = DirectOutput(out.pointer, out.matrix_stride, out.column_stride, out.row_stride)
     AT_ONCE: gl.constexpr = 1024
     indices = gl.arange(0, AT_ONCE, gl.BlockedLayout([1], [32], [4], [0]))
     for column in range(first, limit, step):
         for row in range(0, rows, AT_ONCE):
-            offsets = column.to(gl.int64) * out.column_stride + (row + indices).to(gl.int64) * out.row_stride  # type: ignore[attr-defined]
+            offsets = (
+                gl.to_tensor(column).to(gl.int64) * out.column_stride + (row + indices).to(gl.int64) * out.row_stride
+            )
             gl.store(out.pointer + offsets, 0, row + indices < rows)

@@ -1,4 +1,4 @@
-"""Loading operand B through an index. Hopper's TMA cannot gather, so the producer's threads copy 16 bytes each.
+"""Loading the tokens through an index. Hopper's TMA cannot gather, so the producer's threads copy 16 bytes each.
 
 Eight threads cover 128 bytes of one row, and write them in the swizzle that TMA would.
 """
@@ -26,7 +26,7 @@ _COPY = gl.constexpr("""{
 
 
 class Gather(NamedTuple):
-    """Column i of the product takes row `rows[i]` of `data`. A row's `pitch` and `size` count bytes, in sixteens."""
+    """Token i of the product takes row `rows[i]` of `data`. A row's `pitch` and `size` count bytes, in sixteens."""
 
     rows: gl.tensor
     data: gl.tensor
@@ -36,7 +36,7 @@ class Gather(NamedTuple):
 
 @gluon.jit
 def source_rows(gather: Gather, tile: Tile, COLUMNS: gl.constexpr) -> gl.tuple:
-    """The rows that this thread copies from, or -1."""
+    """The rows that this thread copies from, or -1, for a tile whose columns are the tokens."""
     AT_ONCE: gl.constexpr = LANES * gl.num_warps() // _PIECES
     first = tile.column + thread() // _PIECES
     rows: gl.tuple = ()

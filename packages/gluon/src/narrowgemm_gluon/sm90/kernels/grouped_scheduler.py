@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 
 from ..ptx.fragments import WARPGROUP_ROWS
 from ..ptx.warp import LANES, count_lanes, from_below, from_lane, lane, prefetch
-from .scheduler import PREFILL_ROWS, Tile, prefill_tile
+from .scheduler import Tile, prefill_tile
 
 
 class Groups(NamedTuple):
@@ -82,13 +82,14 @@ def _next_window(
 @gluon.jit
 def find_tile(
     number: gl.tensor, window: Window, groups: Groups, rows: gl.tensor, tokens: gl.tensor,
-    COLUMNS: gl.constexpr, MASKED: gl.constexpr, GUESS: gl.constexpr,
+    ROWS: gl.constexpr, COLUMNS: gl.constexpr, MASKED: gl.constexpr, GUESS: gl.constexpr,
 ) -> tuple[Window, Tile]:  # fmt: skip
-    """Numbers may only grow from call to call. Past the last tile, the matrix is -1 and `column` is the last offset.
+    """A tile of ROWS of the weight's rows by COLUMNS tokens. Numbers may only grow from call to call.
 
+    Past the last tile, the matrix is -1 and `column` is the last offset.
     A GUESS may be made before the preceding kernel has ended: it leaves no stale entry in the L1.
     """
-    down = gl.cdiv(rows, PREFILL_ROWS)
+    down = gl.cdiv(rows, ROWS)
     across = number // down
     passed = count_lanes(window.tiles <= across)
     while (passed == LANES) & (window.first + LANES < groups.matrices):
@@ -100,9 +101,9 @@ def find_tile(
     if passed == LANES:
         tile = Tile(gl.to_tensor(-1), gl.to_tensor(0), end, rows, end)
     elif end - begin <= COLUMNS:  # as most are, which spares the divisions
-        tile = Tile(window.first + owner, within * PREFILL_ROWS, begin, rows, end)
+        tile = Tile(window.first + owner, within * ROWS, begin, rows, end)
     else:
-        local = prefill_tile(within, rows, end - begin, COLUMNS)
+        local = prefill_tile(within, rows, end - begin, ROWS, COLUMNS)
         tile = Tile(window.first + owner, local.row, begin + local.column, rows, end)
     return window, tile
 

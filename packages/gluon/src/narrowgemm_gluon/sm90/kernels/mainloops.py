@@ -20,7 +20,18 @@ from ..ptx.fragments import K_TILE, WARPGROUP_ROWS, slice_columns, zero_chunks
 from ..ptx.pipeline import Pipeline, PipelineState, address_of, advance, consumer_release, consumer_wait
 from .dequant import WORD_K
 from .operand_a import BuffersA, decode_operand, prefill_operand, read_slot
-from .scales import BATCH, ColumnCodes, ScaleBatch, Scales, columns_at, dequant_codes_at, load_batch, promote, rows_at
+from .scales import (
+    BATCH,
+    ColumnCodes,
+    DequantCodes,
+    ScaleBatch,
+    Scales,
+    columns_at,
+    dequant_codes_at,
+    load_batch,
+    promote,
+    rows_at,
+)
 from .scheduler import Tile
 from .token_scales import read_token_scales
 
@@ -114,7 +125,7 @@ def _wait_and_read(
 
 @gluon.jit
 def _operand(
-    stages: Stages, held: gl.tuple, codes: gl.tuple, FIRST: gl.constexpr, DEPTH: gl.constexpr,
+    stages: Stages, held: gl.tuple, codes: DequantCodes, FIRST: gl.constexpr, DEPTH: gl.constexpr,
     WARPGROUP: gl.constexpr, TRAITS: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     return held if TRAITS.a_is_direct else prefill_operand(stages.a, held, WARPGROUP, codes, FIRST, DEPTH, TRAITS)
@@ -123,9 +134,11 @@ def _operand(
 @gluon.jit
 def _chain(
     stages: Stages, state: PipelineState, held: gl.tuple, accumulator: gl.tuple, adds: gl.tensor, more: gl.tensor,
-    K_TILES: gl.constexpr, WARPGROUP: gl.constexpr, TRAITS: gl.constexpr,
+    batch: ScaleBatch, first: gl.tensor, K_TILES: gl.constexpr, WARPGROUP: gl.constexpr, TRAITS: gl.constexpr,
 ) -> tuple[PipelineState, gl.tuple, gl.tuple]:  # fmt: skip
     """K_TILES K tiles into one accumulator, which starts anew unless `adds`. If there are `more`, it reads the next.
+
+    They are those of the `batch` from its `first` on. Only weights that are rounded need one, and others have `()`.
 
     A piece of A is dequantized while IN_FLIGHT earlier ones multiply. Wide tiles have registers only for small pieces.
     """
@@ -135,12 +148,13 @@ def _chain(
     pipeline = stages.pipeline
     for k_tile in gl.static_range(K_TILES):
         b = address_of(pipeline, advance(pipeline, state, k_tile).stage, 0)
+        codes = dequant_codes_at(batch, first + k_tile, TRAITS) if TRAITS.rounds_weights else ()
         for piece in gl.static_range(PIECES):
             if k_tile * PIECES + piece > IN_FLIGHT and not TRAITS.a_is_direct:
                 wgmma.drain(IN_FLIGHT)
                 if (k_tile * PIECES + piece - IN_FLIGHT) % PIECES == 0:
                     consumer_release(pipeline, state, (k_tile * PIECES + piece - IN_FLIGHT) // PIECES - 1)
-            a = _operand(stages, held, (), piece * DEPTH, DEPTH, WARPGROUP, TRAITS)
+            a = _operand(stages, held, codes, piece * DEPTH, DEPTH, WARPGROUP, TRAITS)
             scale_d = k_tile + piece > 0 or adds
             accumulator = wgmma.start(a, b, accumulator, scale_d, piece * DEPTH, DEPTH, TRAITS.width, TRAITS)
         if k_tile > 0 and PIECES == 1 and (TRAITS.a_is_direct or k_tile == K_TILES - 1):
@@ -155,15 +169,20 @@ def _chain(
 
 @gluon.jit
 def _direct(
-    stages: Stages, state: PipelineState, count: gl.tensor,
+    stages: Stages, state: PipelineState, scales: Scales, tile: Tile, first: gl.tensor, count: gl.tensor,
     K_TILES: gl.constexpr, WARPGROUP: gl.constexpr, TRAITS: gl.constexpr,
 ) -> tuple[PipelineState, gl.tuple]:  # fmt: skip
-    total, held = zero_chunks(TRAITS.width, TRAITS), _wait_and_read(stages, state, True, WARPGROUP, TRAITS)
-    rest = count % K_TILES
+    total, rest = zero_chunks(TRAITS.width, TRAITS), count % K_TILES
+    next_batch = load_batch(scales, tile, first, total, TRAITS)
+    held = _wait_and_read(stages, state, True, WARPGROUP, TRAITS)
     for left in range(count, rest, -K_TILES):
-        state, held, total = _chain(stages, state, held, total, True, left > K_TILES, K_TILES, WARPGROUP, TRAITS)
+        batch, next_batch = next_batch, load_batch(scales, tile, first + count - left + K_TILES, total, TRAITS)
+        more = left > K_TILES
+        state, held, total = _chain(stages, state, held, total, True, more, batch, 0, K_TILES, WARPGROUP, TRAITS)
     for left in range(rest, 0, -1):
-        state, held, total = _chain(stages, state, held, total, True, left > 1, 1, WARPGROUP, TRAITS)
+        state, held, total = _chain(
+            stages, state, held, total, True, left > 1, next_batch, rest - left, 1, WARPGROUP, TRAITS
+        )
     return state, total
 
 
@@ -175,12 +194,14 @@ def _promoted(
     total, held = zero_chunks(TRAITS.width, TRAITS), _wait_and_read(stages, state, True, WARPGROUP, TRAITS)
     rest, partial = count % K_TILES, total
     for left in range(count, rest, -K_TILES):
-        state, held, partial = _chain(stages, state, held, partial, False, left > K_TILES, K_TILES, WARPGROUP, TRAITS)
+        state, held, partial = _chain(
+            stages, state, held, partial, False, left > K_TILES, (), 0, K_TILES, WARPGROUP, TRAITS
+        )
         total = promote(total, partial, (), (), 0, 0, TRAITS)
     if rest > 0:
         partial = zero_chunks(TRAITS.width, TRAITS)
         for left in range(rest, 0, -1):
-            state, held, partial = _chain(stages, state, held, partial, True, left > 1, 1, WARPGROUP, TRAITS)
+            state, held, partial = _chain(stages, state, held, partial, True, left > 1, (), 0, 1, WARPGROUP, TRAITS)
         total = promote(total, partial, (), (), 0, 0, TRAITS)
     return state, total
 
@@ -234,10 +255,15 @@ def _columns(
 ) -> ColumnCodes:  # fmt: skip
     """The columns' codes for one of the batch's K tiles, which is in the stage at `state`."""
     if TRAITS.stages_token_scales:
-        codes = read_token_scales(pipeline, state, total)
+        codes: ColumnCodes = read_token_scales(pipeline, state, total)
     else:
         codes = columns_at(batch, k_tile, tile, TRAITS)
-    return codes  # type: ignore[no-any-return]
+    return codes
+
+
+@gluon.constexpr_function
+def _panels(columns: int) -> int:
+    return 2 if columns > 192 else 1
 
 
 @gluon.jit
@@ -250,7 +276,7 @@ def _stepwise(
     So is the next scale group dequantized, but not the next K tile, because ptxas serializes a wgmma whose operand
     crosses an iteration.
     """
-    PANELS: gl.constexpr = 2 if TRAITS.width > 192 else 1
+    PANELS: gl.constexpr = _panels(TRAITS.width)
     WIDTH: gl.constexpr = TRAITS.width // PANELS
     GROUPS: gl.constexpr = TRAITS.partials
     DEPTH: gl.constexpr = K_TILE // GROUPS
@@ -359,6 +385,21 @@ def start_consumer(WARPGROUP: gl.constexpr, CONFIG: gl.constexpr) -> PipelineSta
 
 
 @gluon.jit
+def skip_k_tiles(
+    pipeline: Pipeline, state: PipelineState, count: gl.tensor, WARPGROUP: gl.constexpr, CONFIG: gl.constexpr
+) -> PipelineState:
+    """In place of `multiply_k_tiles`, for a warpgroup none of whose rows exist. It still takes its turns."""
+    for _ in range(count):
+        consumer_wait(pipeline, state, True)
+        consumer_release(pipeline, state, 0)
+        for _panel in gl.static_range(_panels(CONFIG.columns) if CONFIG.loop == "stepwise" else 0):
+            wgmma.await_turn(WARPGROUP)
+            wgmma.pass_turn(WARPGROUP)
+        state = advance(pipeline, state, 1)
+    return state
+
+
+@gluon.jit
 def multiply_k_tiles(
     stages: Stages, state: PipelineState, scales: Scales, tile: Tile, begin: gl.tensor, end: gl.tensor,
     k_tiles: gl.tensor, WARPGROUP: gl.constexpr, CONFIG: gl.constexpr, TRAITS: gl.constexpr,
@@ -377,5 +418,7 @@ def multiply_k_tiles(
     elif CONFIG.loop == "promoted":
         state, accumulator = _promoted(stages, state, count, CONFIG.k_tiles, WARPGROUP, TRAITS)
     else:
-        state, accumulator = _direct(stages, state, count, CONFIG.k_tiles, WARPGROUP, TRAITS)
+        state, accumulator = _direct(
+            stages, state, scales, tile, begin * CONFIG.k_tiles, count, CONFIG.k_tiles, WARPGROUP, TRAITS
+        )
     return state, accumulator

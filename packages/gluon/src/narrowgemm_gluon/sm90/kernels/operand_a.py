@@ -14,7 +14,7 @@ from ..ptx.compat import reinterpret, tma_load
 from ..ptx.fragments import CHUNK, K_TILE, WARPGROUP_ROWS, chunks_of, operand_layout, stacked, unswizzled
 from ..ptx.pdl import prefetch_rows
 from .dequant import WORD_K, dequantize_word, upcast_bytes
-from .scales import Scales
+from .scales import DequantCodes, Scales
 from .scheduler import Tile
 
 _STRIP_ROWS = gl.constexpr(weight_layouts.STRIP_ROWS)
@@ -112,7 +112,7 @@ def prefetch_a(
         origin = gl.where(a.matrix_rows == 0, 0, matrix) * a.other.strides[0] + first * COUNT * a.other.strides[1]
         lines = gl.minimum(k_tiles * COUNT, a.other.shape[1] - first * COUNT)
         prefetch_rows(scales.packed + (origin + tile.row) * SIZE, a.other.strides[1] * SIZE, lines, rows * SIZE)
-    elif TRAITS.rows.place == "mainloop" and TRAITS.rows.block == 1:
+    elif (TRAITS.rows.place == "mainloop" or TRAITS.rounds_weights) and TRAITS.rows.block == 1:
         dense, stride = (scales.rows.group_stride == 1) & (k_tiles > 0), scales.rows.row_stride
         prefetch_rows(
             row_scales + tile.row.to(gl.int64) * stride, 0, dense.to(gl.int32), (rows - 1) * stride * SCALE_BYTES
@@ -182,7 +182,7 @@ def _as_elements(registers: gl.tuple, b: gl.shared_memory_descriptor, TRAITS: gl
 
 @gluon.jit
 def decode_operand(
-    buffers: BuffersA, held: gl.tuple, SLOT: gl.constexpr, codes: gl.tuple, FIRST: gl.constexpr,
+    buffers: BuffersA, held: gl.tuple, SLOT: gl.constexpr, codes: DequantCodes, FIRST: gl.constexpr,
     b: gl.shared_memory_descriptor, TRAITS: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """Of what `read_slot` began, the elements from FIRST on that meet `b`, for Gluon's wgmma.
@@ -197,13 +197,13 @@ def decode_operand(
     elif TRAITS.a_is_direct:
         a = buffers.data.index(held).slice(SLOT * K_TILE, K_TILE, 1)
     else:
-        a = upcast_bytes(buffers.data.index(held).slice(SLOT * K_TILE, K_TILE, 1), codes, b.shape[0], TRAITS)
+        a = upcast_bytes(buffers.data.index(held).slice(SLOT * K_TILE, K_TILE, 1), codes.scales, b.shape[0], TRAITS)
     return a
 
 
 @gluon.jit
 def prefill_operand(
-    buffers: BuffersA, held: gl.tuple, SLOT: gl.constexpr, codes: gl.tuple,
+    buffers: BuffersA, held: gl.tuple, SLOT: gl.constexpr, codes: DequantCodes,
     FIRST: gl.constexpr, DEPTH: gl.constexpr, TRAITS: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """DEPTH elements along K of what `read_slot` began, as chunks for `wgmma.start`. Each warpgroup has a slot."""
@@ -216,6 +216,6 @@ def prefill_operand(
                 chunks += chunks_of(pair.reshape([WARPGROUP_ROWS, CHUNK]), TRAITS)
     else:
         tile = buffers.data.index(held).slice(SLOT * WARPGROUP_ROWS, WARPGROUP_ROWS)
-        upcast = upcast_bytes(tile if DEPTH == K_TILE else tile.slice(FIRST, DEPTH, 1), codes, CHUNK, TRAITS)
+        upcast = upcast_bytes(tile if DEPTH == K_TILE else tile.slice(FIRST, DEPTH, 1), codes.scales, CHUNK, TRAITS)
         chunks = chunks_of(upcast.to(gl.uint16, bitcast=True), TRAITS)
     return chunks

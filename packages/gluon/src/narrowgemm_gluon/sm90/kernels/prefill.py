@@ -41,15 +41,15 @@ from .epilogue import (
     prefetch_factors,
     store_direct,
     store_staged,
-    zero_columns,
+    zero_tokens,
 )
 from .gather import Gather, copy_rows, source_rows
-from .grouped_scheduler import Groups, find_tile, first_window, prefetch_index
-from .mainloops import Stages, multiply_k_tiles, start_consumer
+from .grouped_scheduler import Groups, Window, find_tile, first_window, prefetch_index
+from .mainloops import Stages, multiply_k_tiles, skip_k_tiles, start_consumer
 from .operand_a import BuffersA, OperandA, allocate_a, load_a, operand_a, prefetch_a
 from .row_order import GateOrder
 from .scales import OutputScales, Scales, ScaleTensors, Strided, addresses, scales_of
-from .scheduler import PREFILL_ROWS, Schedule, Tile, job_at, job_count, sharers, shifted
+from .scheduler import PREFILL_ROWS, Schedule, Tile, job_at, job_count, sharers, shifted, transposed_if
 from .split_k import Workspace, reduce_prefill, workspace_in
 from .token_scales import copy_scales, message_slot, read_scales, scale_rows
 
@@ -60,7 +60,7 @@ _GUESSED_BYTES = gl.constexpr(104 * 1024)  # for each SM: what memory delivers w
 class OperandB(NamedTuple):
     """Descriptors of a whole tile's rows and of the ragged last tile's, and the rows from one matrix to the next.
 
-    With a `gather`, which is otherwise `()`, the descriptors are not used. `scales` are the tokens'.
+    A `gather`, which is otherwise `()`, loads the tokens in place of TMA, even where they are operand A.
     """
 
     tiles: tma.tensor_descriptor
@@ -101,13 +101,17 @@ def _fill(
     COLUMNS: gl.constexpr = TRAITS.width
     HALVES: gl.constexpr = TRAITS.b_bytes  # a K tile of 16-bit elements takes two transfers of 128 bytes
     pipeline = stages.pipeline
-    if len(b.gather) > 0:
+    GATHERS_A: gl.constexpr = len(b.gather) > 0 and TRAITS.swapped
+    GATHERS_B: gl.constexpr = len(b.gather) > 0 and not TRAITS.swapped
+    if GATHERS_B:
         rows, width = source_rows(b.gather, tile, COLUMNS), 0
-    elif VARIANT.grouped:
+    elif VARIANT.grouped and not TRAITS.swapped:
         b_tiles, width = b.tiles, COLUMNS
     else:
         b_tiles, width = _for_tile(b.tiles, b.edge, tile.column_limit - tile.column, COLUMNS)
-    if TRAITS.packed:
+    if GATHERS_A:
+        rows, height = source_rows(b.gather, transposed_if(tile, True), PREFILL_ROWS), 0
+    elif TRAITS.packed or (VARIANT.grouped and TRAITS.swapped):
         a_tiles, height = a.tiles, PREFILL_ROWS
     else:
         a_tiles, height = _for_tile(a.tiles, a.other, tile.row_limit - tile.row, PREFILL_ROWS)
@@ -121,11 +125,14 @@ def _fill(
     for k_tile in range(begin, end):
         producer_acquire(pipeline, state)
         full = producer_commit(pipeline, state, size)
-        entry = atom_of(pipeline, state.stage, COLUMNS) if TRAITS.a_is_direct else state.stage
-        load_a(OperandA(a_tiles, a.other, a.matrix_rows), stages.a, entry, full, tile, k_tile, True, TRAITS)
+        if GATHERS_A:
+            copy_rows(b.gather, rows, k_tile * K_TILE, shared_address(pipeline, state.stage, COLUMNS))
+        else:
+            entry = atom_of(pipeline, state.stage, COLUMNS) if TRAITS.a_is_direct else state.stage
+            load_a(OperandA(a_tiles, a.other, a.matrix_rows), stages.a, entry, full, tile, k_tile, True, TRAITS)
         for half in gl.static_range(HALVES):
             start = (k_tile * HALVES + half) * 128
-            if len(b.gather) > 0:
+            if GATHERS_B:
                 copy_rows(b.gather, rows, start, shared_address(pipeline, state.stage, half * COLUMNS))
             else:
                 atom = pipeline.atoms.index(atom_of(pipeline, state.stage, half * COLUMNS))
@@ -161,31 +168,52 @@ def _prefetch_entries(
 
 
 @gluon.jit
+def _whole(schedule: Schedule, TRAITS: gl.constexpr) -> Tile:
+    """All of the weight's rows by all tokens."""
+    zero = gl.to_tensor(0)
+    whole: Tile = transposed_if(Tile(zero, zero, zero, schedule.rows, schedule.columns), TRAITS.swapped)
+    return whole
+
+
+@gluon.jit
+def _send_tile(
+    index: gl.tensor, window: Window, groups: Groups, stages: Stages, schedule: Schedule,
+    VARIANT: gl.constexpr, TRAITS: gl.constexpr,
+) -> tuple[Window, Tile]:  # fmt: skip
+    """Find this block's tile `index`, and tell the consumers."""
+    SIDES: gl.constexpr = (TRAITS.width, PREFILL_ROWS) if TRAITS.swapped else (PREFILL_ROWS, TRAITS.width)
+    number, whole = gl.program_id(0) + index * gl.num_programs(0), _whole(schedule, TRAITS)
+    window, tile = find_tile(
+        number, window, groups, whole.row_limit, whole.column_limit, SIDES[0], SIDES[1], VARIANT.masked, False
+    )
+    send(stages.pipeline, index, (tile.matrix, tile.row, tile.column, tile.column_limit))
+    return window, transposed_if(tile, TRAITS.swapped)
+
+
+@gluon.jit
 def _grouped_producer(
     a: OperandA, b: OperandB, stages: Stages, schedule: Schedule, groups: Groups, scales: Scales, bias: Strided,
     VARIANT: gl.constexpr, TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
     """It also asks for each tile's scales and bias, since at a short K only the producer is far enough ahead."""
-    COLUMNS: gl.constexpr = TRAITS.width
     grid_dependency_wait()
     launch_dependents()
     prefetch_index(groups)
-    state, index, rows, tokens = PipelineState(0, 1), gl.to_tensor(0), schedule.rows, schedule.columns
-    window, tile = find_tile(gl.program_id(0), first_window(), groups, rows, tokens, COLUMNS, VARIANT.masked, False)
-    send(stages.pipeline, index, (tile.matrix, tile.row, tile.column, tile.column_limit))
+    state, index = PipelineState(0, 1), gl.to_tensor(0)
+    window, tile = _send_tile(index, first_window(), groups, stages, schedule, VARIANT, TRAITS)
     while tile.matrix >= 0:
         if TRAITS.rows.place != "none":
-            _prefetch_entries(scales.rows, tile, tile.row, rows, PREFILL_ROWS, TRAITS.rows.block)
-        if len(bias) > 0:
-            _prefetch_entries(bias, tile, tile.row, rows, PREFILL_ROWS, 1)
+            _prefetch_entries(scales.rows, tile, tile.row, tile.row_limit, PREFILL_ROWS, TRAITS.rows.block)
+        if len(bias) > 0 and TRAITS.swapped:
+            _prefetch_entries(bias, tile, tile.column, tile.column_limit, TRAITS.width, 1)
+        elif len(bias) > 0:
+            _prefetch_entries(bias, tile, tile.row, tile.row_limit, PREFILL_ROWS, 1)
         if VARIANT.sends_token_scales:
             slot = message_slot(stages.pipeline, index)
             copy_scales(stages.pipeline, slot, b.scales, scale_rows(b.scales, tile, TRAITS), 0, tile, TRAITS)
         state = _fill(a, b, stages, state, tile, 0, schedule.k_tiles, VARIANT, TRAITS)
         index += 1
-        number = gl.program_id(0) + index * gl.num_programs(0)
-        window, tile = find_tile(number, window, groups, rows, tokens, COLUMNS, VARIANT.masked, False)
-        send(stages.pipeline, index, (tile.matrix, tile.row, tile.column, tile.column_limit))
+        window, tile = _send_tile(index, window, groups, stages, schedule, VARIANT, TRAITS)
     producer_acquire(stages.pipeline, state)
     producer_commit(stages.pipeline, state, 0)
     if VARIANT.copies:
@@ -254,9 +282,33 @@ def _consumer(
 
 
 @gluon.jit
-def _received(stages: Stages, index: gl.tensor, schedule: Schedule, WARPGROUP: gl.constexpr) -> Tile:
+def _received(
+    stages: Stages, index: gl.tensor, schedule: Schedule, WARPGROUP: gl.constexpr, TRAITS: gl.constexpr
+) -> Tile:
     matrix, row, column, limit = receive(stages.pipeline, index)
-    return Tile(matrix, row + WARPGROUP * WARPGROUP_ROWS, column, schedule.rows, limit)
+    tile = transposed_if(Tile(matrix, row, column, _whole(schedule, TRAITS).row_limit, limit), TRAITS.swapped)
+    own: Tile = shifted(tile, WARPGROUP * WARPGROUP_ROWS, 0)
+    return own
+
+
+@gluon.jit
+def _consume_tile(
+    stages: Stages, state: PipelineState, index: gl.tensor, tile: Tile, schedule: Schedule, scales: Scales,
+    bias: Strided, out: gl.tuple, WARPGROUP: gl.constexpr, VARIANT: gl.constexpr, TRAITS: gl.constexpr,
+) -> PipelineState:  # fmt: skip
+    """It reads the tile's message again for the epilogue, to free the main loop's registers."""
+    CONFIG: gl.constexpr = VARIANT.tile
+    ready: gl.tuple = ()
+    if VARIANT.factor_traits is not None:
+        FACTOR_TRAITS: gl.constexpr = VARIANT.factor_traits
+        factors = load_factors(zero_accumulator(CONFIG.staged_columns, TRAITS), scales, bias, tile, FACTOR_TRAITS)
+        ready = Ready(factors, stages.pipeline, message_slot(stages.pipeline, index))
+    state, accumulator = multiply_k_tiles(
+        stages, state, scales, tile, gl.to_tensor(0), schedule.iterations, schedule.k_tiles, WARPGROUP, CONFIG, TRAITS
+    )
+    tile = _received(stages, index, schedule, WARPGROUP, TRAITS)
+    _store(out, accumulator, scales, bias, tile, ready, VARIANT, TRAITS)
+    return state
 
 
 @gluon.jit
@@ -264,37 +316,23 @@ def _grouped_consumer(
     stages: Stages, schedule: Schedule, scales: Scales, bias: Strided, out: gl.tuple,
     WARPGROUP: gl.constexpr, VARIANT: gl.constexpr, TRAITS: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """Returns the last offset. It reads a tile's message again for the epilogue, to free the main loop's registers."""
+    """Returns the last offset. A swapped tile often has too few tokens for the second warpgroup."""
     CONFIG: gl.constexpr = VARIANT.tile
     state, index = start_consumer(WARPGROUP, CONFIG), gl.to_tensor(0)
     state = PipelineState(gl.to_tensor(state.stage), gl.to_tensor(state.phase))
     grid_dependency_wait()
     consumer_wait(stages.pipeline, state, True)
-    tile = _received(stages, index, schedule, WARPGROUP)
+    tile = _received(stages, index, schedule, WARPGROUP, TRAITS)
     while tile.matrix >= 0:
-        ready: gl.tuple = ()
-        if VARIANT.factor_traits is not None:
-            FACTOR_TRAITS: gl.constexpr = VARIANT.factor_traits
-            factors = load_factors(zero_accumulator(CONFIG.staged_columns, TRAITS), scales, bias, tile, FACTOR_TRAITS)
-            ready = Ready(factors, stages.pipeline, message_slot(stages.pipeline, index))
-        state, accumulator = multiply_k_tiles(
-            stages,
-            state,
-            scales,
-            tile,
-            gl.to_tensor(0),
-            schedule.iterations,
-            schedule.k_tiles,
-            WARPGROUP,
-            CONFIG,
-            TRAITS,
-        )
-        _store(out, accumulator, scales, bias, _received(stages, index, schedule, WARPGROUP), ready, VARIANT, TRAITS)
+        if TRAITS.swapped and WARPGROUP == 1 and tile.row >= tile.row_limit:
+            state = skip_k_tiles(stages.pipeline, state, schedule.k_tiles, WARPGROUP, CONFIG)
+        else:
+            state = _consume_tile(stages, state, index, tile, schedule, scales, bias, out, WARPGROUP, VARIANT, TRAITS)
         index += 1
         consumer_wait(stages.pipeline, state, True)
-        tile = _received(stages, index, schedule, WARPGROUP)
+        tile = _received(stages, index, schedule, WARPGROUP, TRAITS)
     tma.store_wait(0)
-    return tile.column
+    return transposed_if(tile, TRAITS.swapped).column
 
 
 @gluon.jit
@@ -304,18 +342,19 @@ def _first_grouped_consumer(
     VARIANT: gl.constexpr, TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
     """While the preceding kernel still runs, it guesses the block's first tile and asks the L2 for its weights."""
-    rows, tokens = schedule.rows, schedule.columns
+    _, _, _, rows, tokens = _whole(schedule, TRAITS)
     if VARIANT.guesses:
-        _, tile = find_tile(gl.program_id(0), first_window(), groups, rows, tokens, TRAITS.width, VARIANT.masked, True)
+        _, tile = find_tile(
+            gl.program_id(0), first_window(), groups, rows, tokens, PREFILL_ROWS, TRAITS.width, VARIANT.masked, True
+        )
         ahead = gl.where(
             tile.matrix >= 0, _GUESSED_BYTES // (VARIANT.tile.blocks_per_sm * PREFILL_ROWS * TRAITS.a_row_bytes), 0
         )
         prefetch_a(a_data, a, scales, tile, gl.to_tensor(0), ahead, PREFILL_ROWS, TRAITS)
     end = _grouped_consumer(stages, schedule, scales, bias, out, 0, VARIANT, TRAITS)
     if VARIANT.zero_rest:
-        zero_columns(
-            direct, end + gl.program_id(0), tokens, gl.num_programs(0), rows if VARIANT.gate is None else rows // 2
-        )
+        outputs = rows if VARIANT.gate is None else rows // 2
+        zero_tokens(direct, end + gl.program_id(0), tokens, gl.num_programs(0), outputs, TRAITS)
 
 
 @gluon.jit

@@ -9,7 +9,7 @@ from narrowgemm_triton.device.elements import decode
 
 from .. import traits
 from ..ptx.fragments import K_TILE, WARPGROUP_ROWS, column_indices, row_indices
-from .row_order import given_rows
+from .row_order import RUN, given_rows
 from .scheduler import Tile
 
 BATCH = gl.constexpr(4)  # K tiles whose scales are loaded together
@@ -61,8 +61,18 @@ class ScaleBatch(NamedTuple):
     columns: gl.tuple
 
 
+class DequantCodes(NamedTuple):
+    """For each scale group of a K tile: a scale to fold in, unless it is packed, and a zero point as a 16-bit float."""
+
+    scales: gl.tuple
+    zero_points: gl.tuple
+
+
 class ColumnCodes(NamedTuple):
-    """A K tile's codes, for each chunk of columns or for each span. The tile starts `offset` into its first span."""
+    """A K tile's codes, for each chunk of columns or for each span. The tile starts `offset` into its first span.
+
+    A span of gated columns has two: its gate rows', and its up rows'.
+    """
 
     offset: gl.tensor
     codes: gl.tuple
@@ -154,6 +164,8 @@ def load_batch(scales: Scales, tile: Tile, first: gl.tensor, accumulator: gl.tup
     exists, limit = group * K_TILE < scales.k, tile.column_limit
     if COLUMNS.per_span:
         start, indices = tile.column // _SPAN * _SPAN, _lane() % 4 * _SPAN
+        if TRAITS.gated_columns:
+            indices = _lane() % 4 // 2 * _SPAN + _lane() % 2 * RUN
         columns = (_load_codes(scales.columns, tile.matrix, start, indices, limit, group, exists, COLUMNS),)
     elif COLUMNS.place == "mainloop" and not TRAITS.stages_token_scales:
         for i in gl.static_range(len(accumulator)):
@@ -186,20 +198,16 @@ def rows_at(batch: ScaleBatch, held: gl.tuple, k_tile: gl.tensor, TRAITS: gl.con
 
 
 @gluon.jit
-def dequant_codes_at(batch: ScaleBatch, k_tile: gl.tensor, TRAITS: gl.constexpr) -> gl.tuple:
-    """What dequantization needs for each scale group of a K tile: an MX scale, or a zero point as a 16-bit float."""
-    if TRAITS.zero_points:
-        TYPE: gl.constexpr = gl.float16 if TRAITS.b_type == "float16" else gl.bfloat16
-        floats = [decode(some, "int8").to(TYPE).to(gl.uint16, bitcast=True).to(gl.int32) for some in batch.zero_points]
-        codes = _rows_from_lane(floats, k_tile)
-    else:
-        codes = _rows_from_lane(batch.rows, k_tile) if TRAITS.rows.place == "folded" else ()
-    return codes
+def dequant_codes_at(batch: ScaleBatch, k_tile: gl.tensor, TRAITS: gl.constexpr) -> DequantCodes:
+    TYPE: gl.constexpr = gl.float16 if TRAITS.b_type == "float16" else gl.bfloat16
+    floats = [decode(some, "int8").to(TYPE).to(gl.uint16, bitcast=True).to(gl.int32) for some in batch.zero_points]
+    scales = _rows_from_lane(batch.rows, k_tile) if TRAITS.rows.place == "folded" else ()
+    return DequantCodes(scales, _rows_from_lane(floats, k_tile))
 
 
 @gluon.jit
 def columns_at(batch: ScaleBatch, k_tile: gl.tensor, tile: Tile, TRAITS: gl.constexpr) -> ColumnCodes:
-    SPANS: gl.constexpr = TRAITS.spans
+    SPANS: gl.constexpr = TRAITS.spans * (2 if TRAITS.gated_columns else 1)
     offset = tile.column % _SPAN
     if TRAITS.columns.per_span:
         codes: gl.tuple = ()
@@ -252,7 +260,9 @@ def promote(
         by_span = [row * _decoded(code, COLUMNS) for code in columns.codes]
     added: gl.tuple = ()
     for i in gl.static_range(len(accumulator)):
-        if COLUMNS.per_span:
+        if COLUMNS.per_span and TRAITS.gated_columns:
+            added += (_add_scaled(accumulator[i], partial[i], by_span[(START + i * WIDTH) // _SPAN * 2 + i % 2]),)
+        elif COLUMNS.per_span:
             factor = _of_span(by_span, columns.offset, (START + i * WIDTH) // ALIGNMENT * ALIGNMENT)
             added += (_add_scaled(accumulator[i], partial[i], factor),)
         elif COLUMNS.place == "mainloop":

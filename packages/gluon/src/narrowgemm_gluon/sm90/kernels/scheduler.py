@@ -67,6 +67,14 @@ def shifted(tile: Tile, rows: gl.tensor, columns: gl.tensor) -> Tile:
 
 
 @gluon.jit
+def transposed_if(tile: Tile, SWAPPED: gl.constexpr) -> Tile:
+    """Between a tile as the kernel has it, and the same with the weight's rows as rows and the tokens as columns."""
+    if SWAPPED:
+        tile = Tile(tile.matrix, tile.column, tile.row, tile.column_limit, tile.row_limit)
+    return tile
+
+
+@gluon.jit
 def decode_tile(number: gl.tensor, rows: gl.tensor, columns: gl.tensor, COLUMNS: gl.constexpr) -> Tile:
     across, down = gl.cdiv(columns, COLUMNS), gl.cdiv(rows, WARPGROUP_ROWS)
     matrix, row, column = number // across // down, number // across % down * WARPGROUP_ROWS, number % across * COLUMNS
@@ -112,14 +120,16 @@ def job_count(schedule: Schedule) -> gl.tensor:
 
 
 @gluon.jit
-def prefill_tile(number: gl.tensor, rows: gl.tensor, columns: gl.tensor, COLUMNS: gl.constexpr) -> Tile:
+def prefill_tile(
+    number: gl.tensor, rows: gl.tensor, columns: gl.tensor, ROWS: gl.constexpr, COLUMNS: gl.constexpr
+) -> Tile:
     """Tiles are numbered row by row within a swizzle group, which is a few tiles wide."""
     GROUP: gl.constexpr = _SWIZZLE_COLUMNS // COLUMNS
-    across, down = gl.cdiv(columns, COLUMNS), gl.cdiv(rows, PREFILL_ROWS)
+    across, down = gl.cdiv(columns, COLUMNS), gl.cdiv(rows, ROWS)
     matrix, in_matrix = number // (across * down), number % (across * down)
     first, in_group = in_matrix // (GROUP * down) * GROUP, in_matrix % (GROUP * down)
     width = gl.minimum(across - first, GROUP)
-    return Tile(matrix, in_group // width * PREFILL_ROWS, (first + in_group % width) * COLUMNS, rows, columns)
+    return Tile(matrix, in_group // width * ROWS, (first + in_group % width) * COLUMNS, rows, columns)
 
 
 @gluon.jit
@@ -131,7 +141,7 @@ def job_at(index: gl.tensor, schedule: Schedule, COLUMNS: gl.constexpr) -> Job:
     number = gl.where(whole, among_whole, (share.end - 1) // iterations - index)
     begin = gl.where(whole, 0, gl.maximum(share.begin - number * iterations, 0))
     end = gl.where(whole, iterations, gl.minimum(share.end - number * iterations, iterations))
-    return Job(number, prefill_tile(number, schedule.rows, schedule.columns, COLUMNS), begin, end)
+    return Job(number, prefill_tile(number, schedule.rows, schedule.columns, PREFILL_ROWS, COLUMNS), begin, end)
 
 
 @gluon.jit
