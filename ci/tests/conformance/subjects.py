@@ -22,8 +22,8 @@ class Subject(NamedTuple):
     m: int
     device: str
 
-    def plain(self, make=random_operand, a_batch=(), w_batch=(), k=K):
-        return make(kind_of(self.usage.a), (*a_batch, self.m, k)), make(self.usage.w, (*w_batch, N, k))
+    def plain(self, make=random_operand, a_batch=(), w_batch=(), n=N, k=K):
+        return make(kind_of(self.usage.a), (*a_batch, self.m, k)), make(self.usage.w, (*w_batch, n, k))
 
     def placed(self, operand, layout="plain", arrangement="dense"):
         """On the device, with poison all round it."""

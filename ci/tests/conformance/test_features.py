@@ -21,10 +21,10 @@ def with_nan_rows(a, rows):
     "gate", [ng.Gate("silu"), ng.Gate("silu", alpha=1.702, beta=1, limit=7, interleaved=True)], ids=["halves", "pairs"]
 )
 def test_a_gate_follows_the_bias(machine, subject, gate):
-    y = subject.run(
-        *subject.plain(exact_operand), torch.randn(N), gate=gate, out_dtype=torch.bfloat16, accumulator="float64"
-    )
-    assert y.shape == (subject.m, N // 2)
+    n = N + 8  # Hopper's layouts hold gate and up rows in runs of 8
+    operands = *subject.plain(exact_operand, n=n), torch.randn(n)
+    y = subject.run(*operands, gate=gate, out_dtype=torch.bfloat16, accumulator="float64")
+    assert y.shape == (subject.m, n // 2)
 
 
 @each_kernel(schedule="offsets")

@@ -37,7 +37,9 @@ def configs_of(pair, tile, m, n, k):
         return [*(Decode(tile, splits, prefetched=4) for splits in (1, 2, 11)), *clusters]
     problem = pair.problem(m, n, k)
     uneven = [Prefill(tile, 7, tile.count(problem))] * (tile.count(problem) * tile.iterations(problem) >= 7)
-    return [*schedules(tile, problem), Prefill(tile, 1), *uneven]
+    paired = [Prefill(tile, 2, multicast=True), Prefill(tile, 6, tile.count(problem), multicast=True)]
+    paired = paired[: tile.pairs_up(problem) * (1 + len(uneven))]
+    return [*schedules(tile, problem), Prefill(tile, 1), *uneven, *paired]
 
 
 def values_of(operand):

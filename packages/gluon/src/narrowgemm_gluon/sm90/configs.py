@@ -95,16 +95,15 @@ class PrefillTile:
         return self.token_scales * (self.stages + 2) * 4 * self.columns
 
     @property
-    def epilogue_passes(self) -> int:
-        """How often a warpgroup fills a staging buffer for one tile."""
-        return ceil_div(self.columns, self.staged_columns)
-
-    @property
     def tokens(self) -> int:
         return 2 * WARPGROUP_ROWS if self.swapped else self.columns
 
     def count(self, problem: GemmProblem) -> int:
         return _count(problem, 2 * WARPGROUP_ROWS, self.columns, self.swapped)
+
+    def pairs_up(self, problem: GemmProblem) -> bool:
+        """Whether a matrix has an even number of tiles down it, as multicast needs."""
+        return ceil_div(problem.m if self.swapped else problem.n, 2 * WARPGROUP_ROWS) % 2 == 0
 
     def iterations(self, problem: GemmProblem) -> int:
         return ceil_div(problem.k, self.k_tiles * K_TILE)
@@ -112,12 +111,20 @@ class PrefillTile:
 
 @dataclass(frozen=True)
 class Prefill:
-    """`blocks` persistent blocks, which share out the first `split` tiles along K."""
+    """`blocks` persistent blocks, which share out the first `split` tiles along K.
+
+    With `multicast` they work in pairs, on tiles that share their columns.
+    """
 
     tile: PrefillTile
     blocks: int
     split: int = 0
     pdl: bool = True
+    multicast: bool = False
+
+    @property
+    def cluster(self) -> int:
+        return 2 if self.multicast else 1
 
     def workspace_bytes(self, problem: GemmProblem) -> int:
         """Two partials and two semaphores for each block."""
@@ -125,7 +132,8 @@ class Prefill:
 
     def __str__(self) -> str:
         tile = f"{self.tile.columns} {self.tile.loop}"
-        return f"prefill {tile} blocks={self.blocks} split={self.split}" + " serial" * (not self.pdl)
+        options = " multicast" * self.multicast + " serial" * (not self.pdl)
+        return f"prefill {tile} blocks={self.blocks} split={self.split}{options}"
 
 
 Config = Decode | Prefill
@@ -142,6 +150,7 @@ class PrefillVariant:
     """
 
     tile: PrefillTile
+    cluster: int
     gate: Gate | None
     staged: bool
     grouped: bool
@@ -167,4 +176,4 @@ class PrefillVariant:
 
     @property
     def consumer_registers(self) -> int:
-        return (3 * self.launch_registers - self.producer_registers) // 2
+        return (3 * self.launch_registers - self.producer_registers) // 16 * 8

@@ -84,13 +84,13 @@ class Source:
         pointer = Pointer(self.name, self.data.dtype)
         return descriptor(pointer, shape, self.data.strides[1:], (rows, k_tiles * K_TILE), swizzled=True)
 
-    def boxes(self, rows: int, declared: int) -> Boxes:
-        """For transfers of 128 bytes of `rows` rows. The kernel sees blocks of `declared` rows, and bytes."""
+    def boxes(self, rows: int, declared: int, parts: int = 1) -> Boxes:
+        """For 128 bytes of `rows` rows, in `parts` transfers. The kernel sees blocks of `declared` rows, and bytes."""
         whole, size = self.tiles(declared, 1), self.data.dtype.itemsize
         shape, strides = (whole.shape[0], whole.shape[1] * size), (whole.strides[0] * size, 1)
         tiles = descriptor(Pointer(self.name, torch.uint8), shape, strides, (declared, SWIZZLE_BYTES), swizzled=True)
         last = self.extent % rows or rows
-        return Boxes(replace(tiles, box_rows=rows), replace(tiles, box_rows=last), self.matrix_rows)
+        return Boxes(replace(tiles, box_rows=rows // parts), replace(tiles, box_rows=last), self.matrix_rows)
 
 
 def _strided(name: str, view: View | None) -> Strided:

@@ -11,16 +11,18 @@ from narrowgemm_triton.launcher import Descriptor, Launch, Pointer
 
 from . import operands
 from .addressing import rows_between_matrices
-from .configs import Config, Decode, Prefill, PrefillTile, PrefillVariant
+from .configs import Config, Decode, Prefill, PrefillVariant
 from .kernels.decode import decode_gemm
 from .kernels.gather import Gather
 from .kernels.grouped_scheduler import ExpertMap, Groups, Slots
 from .kernels.prefill import prefill_gemm
 from .kernels.row_order import GateOrder, GatherOrder
 from .kernels.scales import Strided
+from .kernels.scheduler import PREFILL_ROWS, SWIZZLE_COLUMNS, DecodeDivisors, PrefillDivisors
 from .operands import TMA_ALIGNMENT, UNREAD, Source
+from .ptx.division import reciprocal
 from .ptx.pipeline import ATOM_ROWS
-from .traits import WARPGROUP_ROWS, Scaling, Traits
+from .traits import K_TILE, WARPGROUP_ROWS, Scaling, Traits
 
 _CACHE_LINE = 128  # bytes
 
@@ -57,12 +59,16 @@ def _gate_order(problem: GemmProblem) -> GateOrder | tuple[()]:
     return () if gate is None else GateOrder(2, 1) if gate.interleaved else GateOrder(1, problem.n // 2)
 
 
+def _sizes(problem: GemmProblem, traits: Traits) -> tuple[int, int]:
+    """The rows and the columns, as the kernels have them."""
+    return (problem.m, problem.n) if traits.swapped else (problem.n, problem.m)
+
+
 def _common(problem: GemmProblem, traits: Traits, a: Source, b: Source, workspace: Pointer) -> Arguments:
     """The arguments that follow the operands in both kernels."""
     view = problem.epilogue.bias
     bias = Strided(Pointer("bias", view.dtype), view.strides[0], view.strides[1], ()) if view else ()
-    out = _direct_out(problem, traits.swapped)
-    sizes = (problem.m, problem.n) if traits.swapped else (problem.n, problem.m)
+    out, sizes = _direct_out(problem, traits.swapped), _sizes(problem, traits)
     return (operands.scale_tensors(a, b), bias, _gate_order(problem), *out, workspace, *sizes, problem.k, traits)
 
 
@@ -79,25 +85,29 @@ def _slots(problem: GemmProblem) -> Arguments:
 def _decode(problem: GemmProblem, traits: Traits, config: Decode, a: Source, b: Source, workspace: Pointer) -> Launch:
     tile, eighths = config.tile, config.tile.eighths(problem, traits)
     tokens = 1 if problem.scheduler.slots else tile.columns * (eighths or 8) // 8
+    cluster, apart = (config.splits, 1) if config.clustered else (1, config.splits)
+    rows, columns = _sizes(problem, traits)
+    counts = (ceil_div(columns, tile.columns), ceil_div(rows, WARPGROUP_ROWS), config.splits, cluster)
     arguments = (
         *operands.decode_a(problem, traits, a, tile.k_tiles),
         *(replace(b.tiles(tile.columns, tile.k_tiles), box_rows=tokens), b.matrix_rows),
         *_common(problem, traits, a, b, workspace),
-        *(eighths, config.prefetched, *_slots(problem), problem.epilogue.gate, tile.stages),
+        *(eighths, config.prefetched, *_slots(problem), DecodeDivisors(*map(reciprocal, counts))),
+        *(problem.epilogue.gate, tile.stages),
     )
-    cluster, apart = (config.splits, 1) if config.clustered else (1, config.splits)
     options = {"num_warps": 4, "launch_pdl": config.pdl}
     return Launch(decode_gemm, (tile.count(problem), apart), arguments, options, cluster)
 
 
-def _variant(problem: GemmProblem, traits: Traits, tile: PrefillTile) -> PrefillVariant:
-    scheduler = problem.scheduler
+def _variant(problem: GemmProblem, traits: Traits, config: Prefill) -> PrefillVariant:
+    scheduler, tile = problem.scheduler, config.tile
     grouped = scheduler.offsets is not None or scheduler.counts is not None
     by_token = traits.columns.place == "epilogue" and traits.columns.block > 0
     sends = grouped and by_token and tile.token_scales
     factor_traits = replace(traits, columns=Scaling()) if sends else None if by_token or tile.swapped else traits
     return PrefillVariant(
         tile,
+        config.cluster,
         gate=problem.epilogue.gate,
         staged=_tma_can_store(problem) and tile.staging_buffers > 0,
         grouped=grouped,
@@ -112,9 +122,26 @@ def _variant(problem: GemmProblem, traits: Traits, tile: PrefillTile) -> Prefill
     )
 
 
+def _schedule(problem: GemmProblem, traits: Traits, config: Prefill) -> Arguments:
+    """The fields of a `Schedule` after its sizes. They take a cluster for one block."""
+    tile, cluster = config.tile, config.cluster
+    iterations, k_tiles = tile.iterations(problem), ceil_div(problem.k, K_TILE)
+    grouped = problem.scheduler.offsets or problem.scheduler.counts
+    if config.multicast and (grouped or not tile.pairs_up(problem) or config.blocks % 2 or config.split % 2):
+        raise ValueError(f"{config} needs a dense GEMM, and even numbers of blocks, split tiles and tiles down it")
+    if grouped:
+        return iterations, 0, 0, k_tiles, 0, 0, ()
+    rows, columns = _sizes(problem, traits)
+    across, down = ceil_div(columns, tile.columns), ceil_div(rows, cluster * PREFILL_ROWS.value)
+    group = SWIZZLE_COLUMNS.value // tile.columns
+    counts = (config.blocks // cluster, iterations, across * down, group * down, group, (across - 1) % group + 1)
+    by = PrefillDivisors(*map(reciprocal, counts))
+    return iterations, config.split // cluster, problem.batch * across * down, k_tiles, across, down, by
+
+
 def _prefill(problem: GemmProblem, traits: Traits, config: Prefill, a: Source, b: Source, workspace: Pointer) -> Launch:
     traits = replace(traits, stages_token_scales=config.tile.token_scales and traits.scales_each_token)
-    tile, scheduler, variant = config.tile, problem.scheduler, _variant(problem, traits, config.tile)
+    tile, scheduler, variant = config.tile, problem.scheduler, _variant(problem, traits, config)
     groups: Groups | tuple[()] = ()
     gather: Gather | tuple[()] = ()
     if index := scheduler.offsets or scheduler.counts:
@@ -127,14 +154,15 @@ def _prefill(problem: GemmProblem, traits: Traits, config: Prefill, a: Source, b
             rows, Pointer(tokens.name, torch.uint8), tokens.data.strides[1] * size, ceil_div(problem.k * size, 16) * 16
         )
     arguments = (
+        *b.boxes(tile.columns, ATOM_ROWS.value, config.cluster),
         *operands.prefill_a(problem, traits, a, ATOM_ROWS.value),
-        *b.boxes(tile.columns, ATOM_ROWS.value),
-        *_common(problem, traits, a, b, workspace),
         *(_staged_out(problem, variant), rows_between_matrices(problem.out) or 0),
-        *(0 if groups else tile.count(problem), config.split, groups, gather, variant),
+        *_common(problem, traits, a, b, workspace),
+        *_schedule(problem, traits, config),
+        *(groups, gather, variant),
     )
     options = {"num_warps": 4, "launch_pdl": config.pdl, "maxnreg": variant.launch_registers}
-    return Launch(prefill_gemm, (config.blocks,), arguments, options)
+    return Launch(prefill_gemm, (config.blocks // config.cluster,), arguments, options, config.cluster)
 
 
 def plan(problem: GemmProblem, traits: Traits, config: Config) -> Plan:

@@ -11,15 +11,17 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..ptx import cluster
 from ..ptx.compat import barrier, tma_load
+from ..ptx.division import quotient
 from ..ptx.fragments import CHUNK, K_TILE, WARPGROUP_ROWS, chunks_of, joined, zero_accumulator
 from ..ptx.pdl import grid_dependency_wait, launch_dependents
+from ..ptx.tensor_maps import map_prefetches, prefetch_maps
 from .epilogue import DirectOutput, in_order, load_factors, store_direct
 from .grouped_scheduler import ExpertMap, Slots, slot_tile
 from .mainloops import multiply_stage
 from .operand_a import BuffersA, OperandA, allocate_a, load_a, operand_a, prefetch_a
 from .row_order import GateOrder
 from .scales import ScaleTensors, Strided, load_batch, scales_of
-from .scheduler import Tile, decode_tile, pulled_back, shifted, without_overlap
+from .scheduler import DecodeDivisors, Tile, decode_tile, pulled_back, shifted, without_overlap
 from .split_k import peek, reduce_decode, workspace_in
 
 
@@ -77,7 +79,7 @@ def decode_gemm(
     b_tiles: tma.tensor_descriptor, b_matrix_rows: gl.tensor,
     scale_tensors: ScaleTensors, bias: Strided, bias_order: GateOrder, out: gl.tensor, out_strides: gl.tuple,
     scratch: gl.tensor, rows: gl.tensor, columns: gl.tensor, K: gl.tensor, TRAITS: gl.constexpr,
-    eighths: gl.tensor, prefetched: gl.tensor, slots: Slots, expert_map: ExpertMap,
+    eighths: gl.tensor, prefetched: gl.tensor, slots: Slots, expert_map: ExpertMap, by: DecodeDivisors,
     GATE: gl.constexpr, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
     """The blocks that split a tile's K are either a cluster, or the grid's second axis. `slots` may be `()`."""
@@ -87,6 +89,7 @@ def decode_gemm(
     LOADED: gl.constexpr = 1 if BY_SLOT else COLUMNS
     HALF: gl.constexpr = max(CHUNK, COLUMNS // 2)  # no block of a cluster owns more columns
     TOKENS: gl.constexpr = WARPGROUP_ROWS if TRAITS.swapped else COLUMNS
+    prefetch_maps(map_prefetches("decode_gemm", a_data, a_tiles, a_other, a_matrix_rows, b_tiles))
     a, b = operand_a(a_tiles, a_other, a_matrix_rows), OperandB(b_tiles, b_matrix_rows, eighths)
     scales = scales_of(scale_tensors, K)
     output, bias = DirectOutput(out, *out_strides), in_order(bias, bias_order)
@@ -94,14 +97,14 @@ def decode_gemm(
     split, splits = block.rank + gl.program_id(1), block.size * gl.num_programs(1)
     iterations = gl.cdiv(K, K_TILES * K_TILE)
     if BY_SLOT:
-        _, tile = slot_tile(block.cluster, slots, expert_map, rows)
+        _, tile = slot_tile(block.cluster, slots, expert_map, rows, by)
         leads = tile.matrix >= 0
     else:
-        tile = pulled_back(decode_tile(block.cluster, rows, columns, COLUMNS), TOKENS, TRAITS)
+        tile = pulled_back(decode_tile(block.cluster, rows, columns, by, COLUMNS), TOKENS, TRAITS)
         leads = tile.column == 0
     workspace = workspace_in(scratch, gl.num_programs(0).to(gl.int64) * splits * WARPGROUP_ROWS * COLUMNS)
-    first = iterations * split // splits
-    count = iterations * (split + 1) // splits - first
+    first = quotient(iterations * split, by.splits)
+    count = quotient(iterations * (split + 1), by.splits) - first
     if not TRAITS.swapped:
         ahead = gl.where(leads, gl.minimum(prefetched, count * K_TILES), 0)
         prefetch_a(a_data, a, scales, tile, first * K_TILES, ahead, WARPGROUP_ROWS, TRAITS)
@@ -113,7 +116,7 @@ def decode_gemm(
         mbarrier.init(barriers.index(i), count=1)
     grid_dependency_wait()
     if BY_SLOT:
-        slot, tile = slot_tile(block.cluster, slots, expert_map, rows)
+        slot, tile = slot_tile(block.cluster, slots, expert_map, rows, by)
         if tile.matrix < 0:
             return
         output = DirectOutput(out + (slot - tile.column).to(gl.int64) * output.column_stride, *out_strides)
@@ -122,7 +125,7 @@ def decode_gemm(
 
     accumulator = zero_accumulator(COLUMNS, TRAITS)
     next_batch = load_batch(scales, tile, first * K_TILES, (accumulator,), TRAITS)
-    owned = cluster.owned_columns(block, COLUMNS)
+    owned = cluster.owned_columns(block.rank, by.cluster, COLUMNS)
     halves = [shifted(tile, 0, start) for start in (owned.begin, HALF)]
     like = zero_accumulator(HALF, TRAITS)
     factors = [load_factors(like, scales, bias, piece, TRAITS) for piece in halves[: COLUMNS // HALF]]

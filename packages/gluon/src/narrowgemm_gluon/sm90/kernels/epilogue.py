@@ -54,7 +54,7 @@ class StagedOutput(NamedTuple):
     """An output that TMA stores to, from a warpgroup's `buffers`. Its matrices are `matrix_tokens` apart."""
 
     descriptor: tma.tensor_descriptor
-    buffers: gl.shared_memory_descriptor
+    buffers: gl.tuple
     matrix_tokens: gl.tensor
 
 
@@ -63,6 +63,15 @@ class Factors(NamedTuple):
 
     scales: OutputScales
     bias: gl.tensor
+
+
+@gluon.jit
+def staged_output(descriptor: tma.tensor_descriptor, matrix_tokens: gl.tensor, BUFFERS: gl.constexpr) -> StagedOutput:
+    """The buffers are allocated apart, or Triton would put a barrier between the stores to any two."""
+    buffers: gl.tuple = ()
+    for _ in gl.static_range(BUFFERS):
+        buffers += (gl.allocate_shared_memory(descriptor.dtype, descriptor.block_shape, descriptor.layout),)
+    return StagedOutput(descriptor, buffers, matrix_tokens)
 
 
 @gluon.jit
@@ -145,30 +154,45 @@ def store_direct(
 
 
 @gluon.jit
-def store_staged(
-    out: StagedOutput, PASS: gl.constexpr, accumulator: gl.tensor, factors: Factors, tile: Tile,
-    RAGGED: gl.constexpr, GATE: gl.constexpr, TRAITS: gl.constexpr,
-) -> None:  # fmt: skip
-    """Through a buffer whose last store has finished.
+def _origin(out: StagedOutput, tile: Tile, RAGGED: gl.constexpr, GATE: gl.constexpr, TRAITS: gl.constexpr) -> gl.tuple:
+    """TMA clips a store at the tensor's edges alone.
 
-    TMA clips a store at the tensor's edges alone. To clip at a group's last token, a RAGGED descriptor has the axes
-    [end, place, row], where `place` has a buffer's W entries and stands for the token `end - W + place`. So a store
-    from place `W - count` on writes the `count` tokens before `end`, and no others.
+    To clip at a group's last token, a RAGGED descriptor has the axes [end, place, row], where `place` has a buffer's W
+    entries and stands for the token `end - W + place`. So a store from place `W - count` on writes the `count` tokens
+    before `end`, and no others.
     """
-    y, tile = _finish(accumulator, factors, out.descriptor.dtype, GATE, TRAITS), _in_output(tile, GATE, TRAITS)
-    tile, W = transposed_if(tile, TRAITS.swapped), out.descriptor.block_shape[1]
-    buffer = out.buffers.index(PASS % out.buffers.shape[0])
-    tma.store_wait(out.buffers.shape[0] - 1)
-    barrier()
-    buffer.reshape(out.descriptor.block_shape[1:]).store(y if TRAITS.swapped else y.permute([1, 0]))
-    hopper.fence_async_shared()
-    barrier()
+    tile, W = transposed_if(_in_output(tile, GATE, TRAITS), TRAITS.swapped), out.descriptor.block_shape[1]
     if RAGGED:
         count = gl.minimum(gl.maximum(tile.column_limit - tile.column, 0), W)
-        origin = [tile.matrix * out.matrix_tokens + tile.column + count, W - count, tile.row]
+        origin = (tile.matrix * out.matrix_tokens + tile.column + count, W - count, tile.row)
     else:
-        origin = [tile.matrix, tile.column, tile.row]
-    tma_store(out.descriptor, origin, buffer)
+        origin = (tile.matrix, tile.column, tile.row)
+    return origin
+
+
+@gluon.jit
+def store_staged(
+    out: StagedOutput, pieces: gl.tuple, factors: gl.tuple, tiles: gl.tuple,
+    RAGGED: gl.constexpr, GATE: gl.constexpr, TRAITS: gl.constexpr,
+) -> None:  # fmt: skip
+    """Pieces of an accumulator, each with its factors and its tile, through buffers whose last stores have finished.
+
+    If each piece has a buffer of its own, they share one wait and one fence.
+    """
+    BUFFERS: gl.constexpr = len(out.buffers)
+    TOGETHER: gl.constexpr = BUFFERS if len(pieces) == BUFFERS else 1
+    for first in gl.static_range(0, len(pieces), TOGETHER):
+        for i in gl.static_range(first, first + TOGETHER):
+            y = _finish(pieces[i], factors[i], out.descriptor.dtype, GATE, TRAITS)
+            if i == first:
+                tma.store_wait(BUFFERS - TOGETHER)
+                barrier()
+            buffer = out.buffers[i % BUFFERS].reshape(out.descriptor.block_shape[1:])
+            buffer.store(y if TRAITS.swapped else y.permute([1, 0]))
+        hopper.fence_async_shared()
+        barrier()
+        for i in gl.static_range(first, first + TOGETHER):
+            tma_store(out.descriptor, _origin(out, tiles[i], RAGGED, GATE, TRAITS), out.buffers[i % BUFFERS])
 
 
 @gluon.jit

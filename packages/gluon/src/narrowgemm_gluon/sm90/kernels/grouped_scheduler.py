@@ -9,9 +9,10 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..ptx.division import quotient
 from ..ptx.fragments import WARPGROUP_ROWS
 from ..ptx.warp import LANES, count_lanes, from_below, from_lane, lane, prefetch
-from .scheduler import Tile, prefill_tile
+from .scheduler import SWIZZLE_COLUMNS, DecodeDivisors, Tile
 
 
 class Groups(NamedTuple):
@@ -103,23 +104,28 @@ def find_tile(
     elif end - begin <= COLUMNS:  # as most are, which spares the divisions
         tile = Tile(window.first + owner, within * ROWS, begin, rows, end)
     else:
-        local = prefill_tile(within, rows, end - begin, ROWS, COLUMNS)
-        tile = Tile(window.first + owner, local.row, begin + local.column, rows, end)
+        GROUP: gl.constexpr = SWIZZLE_COLUMNS // COLUMNS
+        first, in_group = within // (GROUP * down) * GROUP, within % (GROUP * down)
+        width = gl.minimum(gl.cdiv(end - begin, COLUMNS) - first, GROUP)
+        tile = Tile(
+            window.first + owner, in_group // width * ROWS, begin + (first + in_group % width) * COLUMNS, rows, end
+        )
     return window, tile
 
 
 @gluon.jit
-def slot_tile(number: gl.tensor, slots: Slots, expert_map: ExpertMap, rows: gl.tensor) -> tuple[gl.tensor, Tile]:
+def slot_tile(
+    number: gl.tensor, slots: Slots, expert_map: ExpertMap, rows: gl.tensor, by: DecodeDivisors
+) -> tuple[gl.tensor, Tile]:
     """A block's slot, and its tile, whose one column is the slot's token. A skipped slot has the matrix -1.
 
     `expert_map` may be `()`. The loads are volatile, so this may also guess before the preceding kernel has ended.
     """
-    down = gl.cdiv(rows, WARPGROUP_ROWS)
-    slot = number // down
+    slot = quotient(number, by.down)
     matrix = gl.load(slots.ids + slot, volatile=True).to(gl.int64)
     if len(expert_map) > 0:
         listed = (matrix >= 0) & (matrix < expert_map.size)
         matrix = gl.load(expert_map.entries + matrix, listed, -1, volatile=True)
     matrix = gl.where((matrix >= 0) & (matrix < slots.matrices), matrix, -1).to(gl.int32)
-    token = slot // slots.per_row
-    return slot, Tile(matrix, number % down * WARPGROUP_ROWS, token, rows, token + 1)
+    row, token = number - slot * gl.cdiv(rows, WARPGROUP_ROWS), slot // slots.per_row
+    return slot, Tile(matrix, row * WARPGROUP_ROWS, token, rows, token + 1)

@@ -5,6 +5,8 @@ releases it; `mainloops` has that part.
 
 In a dense GEMM all three work out the same jobs. In a grouped one only the producer does, and it sends each tile to the
 consumers with that tile's first stage. A last, empty stage tells them that there are no more.
+
+With multicast, two blocks form a cluster whose tiles share their columns. Each loads half of B for both.
 """
 
 from typing import NamedTuple
@@ -13,6 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from ..ptx import cluster
 from ..ptx.compat import tma_load
 from ..ptx.fragments import K_TILE, WARPGROUP_ROWS, joined, slice_columns, zero_accumulator
 from ..ptx.pdl import grid_dependency_wait, launch_dependents
@@ -24,21 +27,24 @@ from ..ptx.pipeline import (
     arrive_after_copies,
     atom_of,
     consumer_wait,
+    full_barrier,
     initialize,
     producer_acquire,
     producer_commit,
+    producer_tail,
     receive,
     send,
     shared_address,
 )
+from ..ptx.tensor_maps import map_prefetches, multicast, prefetch_maps
 from ..ptx.warp import LANES, prefetch, thread
 from .epilogue import (
     DirectOutput,
     Factors,
-    StagedOutput,
     in_order,
     load_factors,
     prefetch_factors,
+    staged_output,
     store_direct,
     store_staged,
     zero_tokens,
@@ -49,7 +55,7 @@ from .mainloops import Stages, multiply_k_tiles, skip_k_tiles, start_consumer
 from .operand_a import BuffersA, OperandA, allocate_a, load_a, operand_a, prefetch_a
 from .row_order import GateOrder
 from .scales import OutputScales, Scales, ScaleTensors, Strided, addresses, scales_of
-from .scheduler import PREFILL_ROWS, Schedule, Tile, job_at, job_count, sharers, shifted, transposed_if
+from .scheduler import PREFILL_ROWS, PrefillDivisors, Schedule, Tile, job_at, job_count, sharers, shifted, transposed_if
 from .split_k import Workspace, reduce_prefill, workspace_in
 from .token_scales import copy_scales, message_slot, read_scales, scale_rows
 
@@ -60,7 +66,8 @@ _GUESSED_BYTES = gl.constexpr(104 * 1024)  # for each SM: what memory delivers w
 class OperandB(NamedTuple):
     """Descriptors of a whole tile's rows and of the ragged last tile's, and the rows from one matrix to the next.
 
-    A `gather`, which is otherwise `()`, loads the tokens in place of TMA, even where they are operand A.
+    A `gather`, which is otherwise `()`, loads the tokens in place of TMA, even where they are operand A. With
+    multicast, `tiles` loads half of a tile's rows.
     """
 
     tiles: tma.tensor_descriptor
@@ -134,6 +141,10 @@ def _fill(
             start = (k_tile * HALVES + half) * 128
             if GATHERS_B:
                 copy_rows(b.gather, rows, start, shared_address(pipeline, state.stage, half * COLUMNS))
+            elif VARIANT.cluster > 1 and width == COLUMNS:
+                own = cluster.place().rank * (COLUMNS // 2)
+                to = shared_address(pipeline, state.stage, half * COLUMNS) + own * 128
+                multicast("prefill_gemm", b_row + own, start, full_barrier(pipeline, state.stage), to)
             else:
                 atom = pipeline.atoms.index(atom_of(pipeline, state.stage, half * COLUMNS))
                 tma_load(b_tiles, [b_row, start], full, atom)
@@ -146,15 +157,25 @@ def _fill(
 
 
 @gluon.jit
+def _meet_cluster(VARIANT: gl.constexpr) -> None:
+    """Every warp must, even the three that only fill up the producer's warpgroup."""
+    if VARIANT.cluster > 1:
+        cluster.meet()
+
+
+@gluon.jit
 def _producer(
     a: OperandA, b: OperandB, stages: Stages, schedule: Schedule, VARIANT: gl.constexpr, TRAITS: gl.constexpr
 ) -> None:
     CONFIG: gl.constexpr = VARIANT.tile
     state = PipelineState(0, 1)
+    _meet_cluster(VARIANT)
     for index in range(job_count(schedule)):
-        job = job_at(index, schedule, CONFIG.columns)
+        job = job_at(index, schedule, VARIANT)
         end = gl.minimum(job.end * CONFIG.k_tiles, schedule.k_tiles)
         state = _fill(a, b, stages, state, job.tile, job.begin * CONFIG.k_tiles, end, VARIANT, TRAITS)
+    if VARIANT.cluster > 1:
+        producer_tail(stages.pipeline, state)
 
 
 @gluon.jit
@@ -221,35 +242,45 @@ def _grouped_producer(
 
 
 @gluon.jit
+def _factors(
+    like: gl.tensor, scales: Scales, bias: Strided, tile: Tile, start: gl.tensor, ready: Ready,
+    VARIANT: gl.constexpr, TRAITS: gl.constexpr,
+) -> Factors:  # fmt: skip
+    """For a tile's columns from `start` on. They are loaded unless they are `ready`, which is otherwise `()`."""
+    if len(ready) == 0:
+        factors: Factors = load_factors(like, scales, bias, shifted(tile, 0, start), TRAITS)
+    elif VARIANT.sends_token_scales:
+        columns = read_scales(ready.pipeline, ready.slot, like, start, TRAITS.width)
+        factors = Factors(OutputScales(ready.factors.scales.rows, columns), ready.factors.bias)
+    else:
+        factors = ready.factors
+    return factors
+
+
+@gluon.jit
 def _store(
     out: gl.tuple, accumulator: gl.tuple, scales: Scales, bias: Strided, tile: Tile, ready: Ready,
     VARIANT: gl.constexpr, TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
     """The epilogue, a few columns at a time. The last pass may repeat some columns, with the same bits.
 
-    Unless its factors are `ready`, which is otherwise `()`, each pass loads its own.
+    It asks for all passes' factors first, so that it waits for them only once.
     """
-    CONFIG: gl.constexpr = VARIANT.tile
     GATE: gl.constexpr = VARIANT.gate
-    PASSES: gl.constexpr = CONFIG.epilogue_passes
-    WIDTH: gl.constexpr = CONFIG.staged_columns
-    LAST: gl.constexpr = CONFIG.columns - WIDTH
-    for i in gl.static_range(PASSES):
-        some = joined(slice_columns(accumulator, i * WIDTH if i < PASSES - 1 else LAST, WIDTH), TRAITS)
-        piece = shifted(tile, 0, gl.minimum(i * WIDTH, LAST))
-        if len(ready) == 0:
-            factors = load_factors(some, scales, bias, piece, TRAITS)
-        elif VARIANT.sends_token_scales:
-            columns = read_scales(
-                ready.pipeline, ready.slot, some, i * WIDTH if i < PASSES - 1 else LAST, CONFIG.columns
-            )
-            factors = Factors(OutputScales(ready.factors.scales.rows, columns), ready.factors.bias)
-        else:
-            factors = ready.factors
-        if VARIANT.staged:
-            store_staged(out, i, some, factors, piece, VARIANT.grouped, GATE, TRAITS)
-        else:
-            store_direct(out, some, factors, piece, GATE, TRAITS)
+    WIDTH: gl.constexpr = VARIANT.tile.staged_columns
+    LAST: gl.constexpr = TRAITS.width - WIDTH
+    starts: gl.tuple = ()
+    pieces: gl.tuple = ()
+    for start in gl.static_range(0, LAST + WIDTH, WIDTH):
+        starts += (gl.minimum(start, LAST),)
+        pieces += (joined(slice_columns(accumulator, start if start < LAST else LAST, WIDTH), TRAITS),)
+    factors = [_factors(pieces[0], scales, bias, tile, at, ready, VARIANT, TRAITS) for at in starts]
+    tiles = [shifted(tile, 0, at) for at in starts]
+    if VARIANT.staged:
+        store_staged(out, pieces, factors, tiles, VARIANT.grouped, GATE, TRAITS)
+    else:
+        for i in gl.static_range(len(pieces)):
+            store_direct(out, pieces[i], factors[i], tiles[i], GATE, TRAITS)
 
 
 @gluon.jit
@@ -259,8 +290,9 @@ def _consumer(
 ) -> None:  # fmt: skip
     CONFIG: gl.constexpr = VARIANT.tile
     state = start_consumer(WARPGROUP, CONFIG)
+    _meet_cluster(VARIANT)
     for index in range(job_count(schedule)):
-        job = job_at(index, schedule, CONFIG.columns)
+        job = job_at(index, schedule, VARIANT)
         tile = shifted(job.tile, WARPGROUP * WARPGROUP_ROWS, 0)
         grid_dependency_wait()
         prefetch_factors(scales, bias, tile, TRAITS)
@@ -270,7 +302,7 @@ def _consumer(
         if CONFIG.columns >= 192 and CONFIG.loop != "direct":
             # Computing the job again, from an opaque copy of its index, frees its registers during the main loop.
             again = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [index], gl.int32, False, 1)
-            job = job_at(again, schedule, CONFIG.columns)
+            job = job_at(again, schedule, VARIANT)
             tile = shifted(job.tile, WARPGROUP * WARPGROUP_ROWS, 0)
         finishes = job.end - job.begin == schedule.iterations
         if not finishes:
@@ -279,6 +311,19 @@ def _consumer(
         if finishes:
             _store(out, accumulator, scales, bias, tile, (), VARIANT, TRAITS)
     tma.store_wait(0)
+
+
+@gluon.jit
+def _first_consumer(
+    a_data: gl.tensor, a: OperandA, stages: Stages, schedule: Schedule, workspace: Workspace, scales: Scales,
+    bias: Strided, out: gl.tuple, VARIANT: gl.constexpr, TRAITS: gl.constexpr,
+) -> None:  # fmt: skip
+    """While the preceding kernel still runs, it asks the L2 for the start of its first tile's weights."""
+    if not TRAITS.swapped:
+        job = job_at(0, schedule, VARIANT)
+        ahead = gl.where(job.tile.column == 0, _PREFETCHED_K_TILES, 0)
+        prefetch_a(a_data, a, scales, job.tile, job.begin * VARIANT.tile.k_tiles, ahead, PREFILL_ROWS, TRAITS)
+    _consumer(stages, schedule, workspace, scales, bias, out, 0, VARIANT, TRAITS)
 
 
 @gluon.jit
@@ -365,31 +410,36 @@ def _second_grouped_consumer(
     _grouped_consumer(stages, schedule, scales, bias, out, 1, VARIANT, TRAITS)
 
 
-@gluon.jit(
-    do_not_specialize=["a_matrix_rows", "b_matrix_rows", "rows", "columns", "K", "out_matrix_tokens", "tiles", "split"]
-)
+_COUNTS = ["rows", "columns", "K", "iterations", "split", "tiles", "k_tiles", "across", "down"]
+
+
+@gluon.jit(do_not_specialize=["b_matrix_rows", "a_matrix_rows", "out_matrix_tokens", *_COUNTS])
 def prefill_gemm(
-    a_data: gl.tensor, a_tiles: tma.tensor_descriptor, a_other: tma.tensor_descriptor, a_matrix_rows: gl.tensor,
     b_tiles: tma.tensor_descriptor, b_edge: tma.tensor_descriptor, b_matrix_rows: gl.tensor,
+    a_data: gl.tensor, a_tiles: tma.tensor_descriptor, a_other: tma.tensor_descriptor, a_matrix_rows: gl.tensor,
+    out_tiles: tma.tensor_descriptor, out_matrix_tokens: gl.tensor,
     scale_tensors: ScaleTensors, bias: Strided, bias_order: GateOrder, out: gl.tensor, out_strides: gl.tuple,
     scratch: gl.tensor, rows: gl.tensor, columns: gl.tensor, K: gl.tensor, TRAITS: gl.constexpr,
-    out_tiles: tma.tensor_descriptor, out_matrix_tokens: gl.tensor,
-    tiles: gl.tensor, split: gl.tensor, groups: Groups, gather: Gather, VARIANT: gl.constexpr,
+    iterations: gl.tensor, split: gl.tensor, tiles: gl.tensor, k_tiles: gl.tensor, across: gl.tensor, down: gl.tensor,
+    by: PrefillDivisors, groups: Groups, gather: Gather, VARIANT: gl.constexpr,
 ) -> None:  # fmt: skip
-    """VARIANT is a `PrefillVariant`. `out_tiles` is None unless it is staged."""
+    """VARIANT is a `PrefillVariant`. `out_tiles` is None unless it is staged. `multicast` needs `b_tiles` first."""
     CONFIG: gl.constexpr = VARIANT.tile
+    prefetch_maps(
+        map_prefetches(
+            "prefill_gemm", b_tiles, b_edge, b_matrix_rows, a_data, a_tiles, a_other, a_matrix_rows, out_tiles
+        )
+    )
     scales, bias = scales_of(scale_tensors, K), in_order(bias, bias_order)
     a, b = operand_a(a_tiles, a_other, a_matrix_rows), OperandB(b_tiles, b_edge, b_matrix_rows, gather, scales.columns)
-    schedule = Schedule(columns, rows, gl.cdiv(K, CONFIG.k_tiles * K_TILE), split, tiles, gl.cdiv(K, K_TILE))
-    if not TRAITS.swapped and not VARIANT.grouped:
-        job = job_at(0, schedule, CONFIG.columns)
-        prefetched = gl.where(job.tile.column == 0, _PREFETCHED_K_TILES, 0)
-        prefetch_a(a_data, a, scales, job.tile, job.begin * CONFIG.k_tiles, prefetched, PREFILL_ROWS, TRAITS)
+    schedule = Schedule(columns, rows, iterations, split, tiles, k_tiles, across, down, by)
 
     ROWS: gl.constexpr = CONFIG.columns * TRAITS.b_bytes + PREFILL_ROWS * TRAITS.a_is_direct
     A_BYTES: gl.constexpr = 0 if TRAITS.a_is_direct else PREFILL_ROWS * TRAITS.a_row_bytes
     A_DATA: gl.constexpr = PREFILL_ROWS * K_TILE // 2 if TRAITS.packed else A_BYTES
-    pipeline = allocate(CONFIG.stages, ROWS, CONFIG.token_scale_bytes, b_tiles, A_DATA, A_BYTES - A_DATA)
+    pipeline = allocate(
+        CONFIG.stages, ROWS, CONFIG.token_scale_bytes, b_tiles, A_DATA, A_BYTES - A_DATA, VARIANT.cluster
+    )
     if TRAITS.a_is_direct:
         stages = Stages(pipeline, BuffersA(pipeline.atoms, pipeline.atoms))
     else:
@@ -397,9 +447,7 @@ def prefill_gemm(
     initialize(pipeline, VARIANT.producer_warps * (1 + LANES * VARIANT.copies))
     direct = DirectOutput(out, *out_strides)
     if VARIANT.staged:
-        SHAPE: gl.constexpr = [CONFIG.staging_buffers] + out_tiles.block_shape
-        buffers = [gl.allocate_shared_memory(out_tiles.dtype, SHAPE, out_tiles.layout) for _ in (0, 1)]
-        outs: gl.tuple = [StagedOutput(out_tiles, own, out_matrix_tokens) for own in buffers]
+        outs: gl.tuple = [staged_output(out_tiles, out_matrix_tokens, CONFIG.staging_buffers) for _ in (0, 1)]
     else:
         outs = (direct, direct)
     if VARIANT.grouped:
@@ -419,10 +467,12 @@ def prefill_gemm(
         workspace = workspace_in(scratch, 2 * gl.num_programs(0) * PREFILL_ROWS * CONFIG.columns)
         gl.warp_specialize(
             [
-                (_consumer, (stages, schedule, workspace, scales, bias, outs[0], gl.constexpr(0), VARIANT, TRAITS)),
+                (_first_consumer, (a_data, a, stages, schedule, workspace, scales, bias, outs[0], VARIANT, TRAITS)),
                 (_consumer, (stages, schedule, workspace, scales, bias, outs[1], gl.constexpr(1), VARIANT, TRAITS)),
                 (_producer, (a, b, stages, schedule, VARIANT, TRAITS)),
+                (_meet_cluster, (VARIANT,)),
+                (_meet_cluster, (VARIANT,)),
             ],
-            [4, 1],
-            [VARIANT.consumer_registers, VARIANT.producer_registers],
+            [4, 1, 1, 2],
+            [VARIANT.consumer_registers] + [VARIANT.producer_registers] * 3,
         )

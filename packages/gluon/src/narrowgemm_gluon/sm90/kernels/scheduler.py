@@ -1,7 +1,8 @@
 """Which block computes which tile, and over which part of K.
 
 Decode has a block or a cluster for each tile. Prefill is stream-K: persistent blocks share out the first few tiles
-by iterations of the main loop, and then take whole ones.
+by iterations of the main loop, and then take whole ones. Where prefill's blocks form clusters, each cluster is
+scheduled as one block, with its blocks' tiles one below another as one tile.
 """
 
 from typing import NamedTuple
@@ -9,10 +10,12 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..ptx import cluster
+from ..ptx.division import quotient
 from ..ptx.fragments import WARPGROUP_ROWS
 
 PREFILL_ROWS = gl.constexpr(2 * WARPGROUP_ROWS.value)
-_SWIZZLE_COLUMNS = gl.constexpr(2048)  # tiles cover this many columns before moving to other rows, to stay in the L2
+SWIZZLE_COLUMNS = gl.constexpr(2048)  # tiles cover this many columns before moving to other rows, to stay in the L2
 
 
 class Tile(NamedTuple):
@@ -29,11 +32,31 @@ class Tile(NamedTuple):
     column_limit: gl.tensor
 
 
+class DecodeDivisors(NamedTuple):
+    """Reciprocals of the counts of tiles across and down a matrix, of parts of K, and of a cluster's blocks."""
+
+    across: gl.tensor
+    down: gl.tensor
+    splits: gl.tensor
+    cluster: gl.tensor
+
+
+class PrefillDivisors(NamedTuple):
+    """Reciprocals of counts: of blocks, of iterations, of tiles in a matrix and in a swizzle group, and across one."""
+
+    blocks: gl.tensor
+    iterations: gl.tensor
+    matrix: gl.tensor
+    group: gl.tensor
+    across: gl.tensor
+    across_last: gl.tensor
+
+
 class Schedule(NamedTuple):
     """Prefill's work: `tiles` tiles of matrices of `rows` by `columns`, of which the first `split` are shared out.
 
-    K is `k_tiles` K tiles, or `iterations` iterations. Where any tile is split, every block has at least one iteration
-    of the split tiles.
+    A matrix is `across` by `down` tiles. K is `k_tiles` K tiles, or `iterations` iterations. Where any tile is split,
+    every block has at least one iteration of the split tiles.
     """
 
     columns: gl.tensor
@@ -42,6 +65,9 @@ class Schedule(NamedTuple):
     split: gl.tensor
     tiles: gl.tensor
     k_tiles: gl.tensor
+    across: gl.tensor
+    down: gl.tensor
+    by: PrefillDivisors
 
 
 class Job(NamedTuple):
@@ -75,10 +101,13 @@ def transposed_if(tile: Tile, SWAPPED: gl.constexpr) -> Tile:
 
 
 @gluon.jit
-def decode_tile(number: gl.tensor, rows: gl.tensor, columns: gl.tensor, COLUMNS: gl.constexpr) -> Tile:
-    across, down = gl.cdiv(columns, COLUMNS), gl.cdiv(rows, WARPGROUP_ROWS)
-    matrix, row, column = number // across // down, number // across % down * WARPGROUP_ROWS, number % across * COLUMNS
-    return Tile(matrix, row, column, rows, columns)
+def decode_tile(
+    number: gl.tensor, rows: gl.tensor, columns: gl.tensor, by: DecodeDivisors, COLUMNS: gl.constexpr
+) -> Tile:
+    line = quotient(number, by.across)
+    matrix = quotient(line, by.down)
+    row, column = line - matrix * gl.cdiv(rows, WARPGROUP_ROWS), number - line * gl.cdiv(columns, COLUMNS)
+    return Tile(matrix, row * WARPGROUP_ROWS, column * COLUMNS, rows, columns)
 
 
 @gluon.jit
@@ -108,45 +137,47 @@ def without_overlap(tile: Tile, TOKENS: gl.constexpr, TRAITS: gl.constexpr) -> T
 
 @gluon.jit
 def _share(schedule: Schedule) -> _Share:
-    iterations, split = schedule.iterations, schedule.split
-    block, blocks = gl.program_id(0), gl.num_programs(0)
-    begin, end = block * split * iterations // blocks, (block + 1) * split * iterations // blocks
-    return _Share(begin, end, gl.where(end > begin, (end - 1) // iterations - begin // iterations + 1, 0))
+    block, shared, by = cluster.place().cluster, schedule.split * schedule.iterations, schedule.by
+    begin, end = quotient(block * shared, by.blocks), quotient((block + 1) * shared, by.blocks)
+    tiles = quotient(end - 1, by.iterations) - quotient(begin, by.iterations) + 1
+    return _Share(begin, end, gl.where(end > begin, tiles, 0))
 
 
 @gluon.jit
 def job_count(schedule: Schedule) -> gl.tensor:
-    return _share(schedule).tiles + gl.cdiv(schedule.tiles - schedule.split - gl.program_id(0), gl.num_programs(0))
+    whole = schedule.tiles - schedule.split - cluster.place().cluster
+    return _share(schedule).tiles + quotient(whole + cluster.count() - 1, schedule.by.blocks)
 
 
 @gluon.jit
-def prefill_tile(
-    number: gl.tensor, rows: gl.tensor, columns: gl.tensor, ROWS: gl.constexpr, COLUMNS: gl.constexpr
-) -> Tile:
-    """Tiles are numbered row by row within a swizzle group, which is a few tiles wide."""
-    GROUP: gl.constexpr = _SWIZZLE_COLUMNS // COLUMNS
-    across, down = gl.cdiv(columns, COLUMNS), gl.cdiv(rows, ROWS)
-    matrix, in_matrix = number // (across * down), number % (across * down)
-    first, in_group = in_matrix // (GROUP * down) * GROUP, in_matrix % (GROUP * down)
-    width = gl.minimum(across - first, GROUP)
-    return Tile(matrix, in_group // width * ROWS, (first + in_group % width) * COLUMNS, rows, columns)
+def _prefill_tile(number: gl.tensor, schedule: Schedule, COLUMNS: gl.constexpr, BLOCKS: gl.constexpr) -> Tile:
+    """This block's part of it. Tiles are numbered row by row within a swizzle group, which is a few tiles wide."""
+    GROUP: gl.constexpr = SWIZZLE_COLUMNS // COLUMNS
+    across, down, by = schedule.across, schedule.down, schedule.by
+    matrix = quotient(number, by.matrix)
+    in_matrix = number - matrix * across * down
+    first = quotient(in_matrix, by.group) * GROUP
+    in_group, width = in_matrix - first * down, gl.minimum(across - first, GROUP)
+    row = quotient(in_group, gl.where(width == GROUP, by.across, by.across_last))
+    own = row if BLOCKS == 1 else row * BLOCKS + cluster.place().rank
+    return Tile(matrix, own * PREFILL_ROWS, (first + in_group - row * width) * COLUMNS, schedule.rows, schedule.columns)
 
 
 @gluon.jit
-def job_at(index: gl.tensor, schedule: Schedule, COLUMNS: gl.constexpr) -> Job:
+def job_at(index: gl.tensor, schedule: Schedule, VARIANT: gl.constexpr) -> Job:
     """This block's job `index`. Split tiles come last one first, so a tile's early partials are ready for its last."""
     share, iterations = _share(schedule), schedule.iterations
     whole = index >= share.tiles
-    among_whole = schedule.split + gl.program_id(0) + (index - share.tiles) * gl.num_programs(0)
-    number = gl.where(whole, among_whole, (share.end - 1) // iterations - index)
+    among_whole = schedule.split + cluster.place().cluster + (index - share.tiles) * cluster.count()
+    number = gl.where(whole, among_whole, quotient(share.end - 1, schedule.by.iterations) - index)
     begin = gl.where(whole, 0, gl.maximum(share.begin - number * iterations, 0))
     end = gl.where(whole, iterations, gl.minimum(share.end - number * iterations, iterations))
-    return Job(number, prefill_tile(number, schedule.rows, schedule.columns, PREFILL_ROWS, COLUMNS), begin, end)
+    return Job(number, _prefill_tile(number, schedule, VARIANT.tile.columns, VARIANT.cluster), begin, end)
 
 
 @gluon.jit
 def sharers(number: gl.tensor, schedule: Schedule) -> tuple[gl.tensor, gl.tensor]:
     """The first and the last block that have a part of a split tile."""
-    iterations, split, blocks = schedule.iterations, schedule.split, gl.num_programs(0)
+    iterations, split, blocks = schedule.iterations, schedule.split, cluster.count()
     first = ((number * iterations + 1) * blocks - 1) // (split * iterations)
     return first, ((number + 1) * iterations * blocks - 1) // (split * iterations)

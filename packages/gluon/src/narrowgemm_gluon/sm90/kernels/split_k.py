@@ -13,6 +13,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..ptx import cluster
 from ..ptx.compat import barrier
 from ..ptx.fragments import CHUNK, WARPGROUP_ROWS
 from .scheduler import PREFILL_ROWS
@@ -140,8 +141,10 @@ def reduce_prefill(
     """
     COLUMNS: gl.constexpr = len(accumulator) * CHUNK
     SLOT: gl.constexpr = PREFILL_ROWS * COLUMNS
-    block, partials = gl.program_id(0), workspace.partials + WARPGROUP * WARPGROUP_ROWS * COLUMNS
-    semaphore = workspace.semaphores + 2 * last + WARPGROUP
+    block, rank, _ = cluster.place()
+    before = 2 * rank * cluster.count()  # the slots and semaphores of other ranks
+    partials = workspace.partials + before * SLOT + WARPGROUP * WARPGROUP_ROWS * COLUMNS
+    semaphore = workspace.semaphores + before + 2 * last + WARPGROUP
     finishes, source = gl.to_tensor(False), last - 1
     if block == last:
         finishes = _others_arrive_soon(semaphore, last - first + 1)

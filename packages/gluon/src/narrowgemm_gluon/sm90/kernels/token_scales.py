@@ -57,18 +57,14 @@ def copy_scales(
         gl.inline_asm_elementwise(_COPY_SCALE, "=r,r,l,r,~{memory}", arguments, gl.int32, False, 1)
 
 
-@gluon.constexpr_function
-def _load_pair(column: int) -> str:
-    return f"ld.shared.v2.b32 {{$0, $1}}, [$2 + {4 * column}];"
-
-
 @gluon.jit
 def read_scales(
-    pipeline: Pipeline, slot: gl.tensor, like: gl.tensor, START: gl.constexpr, COLUMNS: gl.constexpr
+    pipeline: Pipeline, slot: gl.tensor, like: gl.tensor, start: gl.tensor, COLUMNS: gl.constexpr
 ) -> gl.tensor:
-    """The bits for a piece of the accumulator that starts at column START. A thread's columns come in pairs."""
-    at = _slot(pipeline, slot, COLUMNS) + 4 * column_indices(like)
-    return gl.inline_asm_elementwise(_load_pair(START), "=r,=r,r,r,~{memory}", [at], gl.int32, False, 2)
+    """The bits for a piece of the accumulator from the constant column `start` on. A thread's columns come in pairs."""
+    arguments = [_slot(pipeline, slot, COLUMNS) + 4 * column_indices(like), 4 * start]
+    PROGRAM: gl.constexpr = "ld.shared.v2.b32 {$0, $1}, [$2 + $4];"
+    return gl.inline_asm_elementwise(PROGRAM, "=r,=r,r,r,n,n,~{memory}", arguments, gl.int32, False, 2)
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""A split-K reduction through shared memory, where a tile's blocks are launched as one cluster.
+"""Clusters of blocks, and a split-K reduction through the shared memory of those that share a tile.
 
 Each block stores its partial at the start of its own shared memory. Then it owns some of the tile's chunks, and adds
 those from every block in a fixed order. Gluon compiles for a lone block, so all that concerns the cluster is PTX.
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from .division import quotient
 from .fragments import CHUNK, WARPGROUP_ROWS
 
 _CHUNK_BYTES = gl.constexpr(4 * WARPGROUP_ROWS.value * CHUNK.value)
@@ -62,9 +63,21 @@ def place() -> Place:
 
 
 @gluon.jit
-def owned_columns(block: Place, COLUMNS: gl.constexpr) -> Columns:
+def count() -> gl.tensor:
+    """Of the grid's clusters. A block that is launched alone is one."""
+    return gl.inline_asm_elementwise("mov.u32 $0, %nclusterid.x;", "=r", [], gl.int32, True, 1)
+
+
+@gluon.jit
+def meet() -> None:
+    """Wait for every warp of the cluster. Barriers that were initialized before are then ready for all."""
+    _run("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned; // $0")
+
+
+@gluon.jit
+def owned_columns(rank: gl.tensor, by_size: gl.tensor, COLUMNS: gl.constexpr) -> Columns:
     CHUNKS: gl.constexpr = COLUMNS // CHUNK
-    return Columns(CHUNKS * block.rank // block.size * CHUNK, CHUNKS * (block.rank + 1) // block.size * CHUNK)
+    return Columns(quotient(CHUNKS * rank, by_size) * CHUNK, quotient(CHUNKS * (rank + 1), by_size) * CHUNK)
 
 
 @gluon.jit

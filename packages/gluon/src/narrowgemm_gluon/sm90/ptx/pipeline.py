@@ -4,6 +4,8 @@ What wgmma reads lies in atoms of 8 rows by 128 swizzled bytes. The last atom ho
 that says it is full and one that says it is empty. It also holds a ring of messages from the producer. Before it
 lie any spare bytes that the kernel has asked for.
 
+Two blocks of a cluster that multicast fill each other's stages, so a stage is empty once both have released it.
+
 Gluon tells no addresses, but it lays out buffers from the largest down. `initialize` traps if that is not so.
 """
 
@@ -23,7 +25,7 @@ _MESSAGES = gl.constexpr(512)  # bytes from the first barrier to the ring
 _RING = gl.constexpr(32)  # more messages than there are stages, so that the producer never laps a consumer
 _MARKER = gl.constexpr(0x5A)  # written through Gluon and read back by address
 
-# The producer's arrivals and its bytes fill a stage, and the eight consumer warps empty it.
+# The producer's arrivals and its bytes fill a stage, and the consumer warps empty it.
 _CHECK_AND_INITIALIZE = gl.constexpr("""{
     .reg .b32 found, thread, at; .reg .pred astray, owns;
     ld.shared.u8 found, [$1 + 512];
@@ -34,7 +36,8 @@ _CHECK_AND_INITIALIZE = gl.constexpr("""{
     mad.lo.u32 at, thread, 8, $1;
     @owns mbarrier.init.shared::cta.b64 [at], $5;
     add.u32 at, at, $4;
-    @owns mbarrier.init.shared::cta.b64 [at], 8;
+    @owns mbarrier.init.shared::cta.b64 [at], $6;
+    fence.mbarrier_init.release.cluster;
 } // $0""")
 _EXPECT = gl.constexpr("""{
     .reg .pred leads;
@@ -45,6 +48,13 @@ _ARRIVE = gl.constexpr("""{
     .reg .pred leads;
     elect.sync _|leads, -1;
     @leads mbarrier.arrive.shared::cta.b64 _, [$1];
+} // $0""")
+_ARRIVE_IN_BOTH = gl.constexpr("""{
+    .reg .b32 rank, at; .reg .pred leads;
+    mov.u32 rank, %laneid;
+    setp.lt.u32 leads, rank, 2;
+    mapa.shared::cluster.u32 at, $1, rank;
+    @leads mbarrier.arrive.shared::cluster.b64 _, [at];
 } // $0""")
 _WAIT = gl.constexpr("""{
     .reg .pred done;
@@ -57,12 +67,16 @@ _WAIT = gl.constexpr("""{
 
 
 class Pipeline(NamedTuple):
-    """A stage has `stage_atoms` atoms. `offset` counts the bytes of shared memory before the first."""
+    """A stage has `stage_atoms` atoms. `offset` counts the bytes of shared memory before the first.
+
+    `others` has an entry for each other block that shares the stages, since a tuple's length is a constant.
+    """
 
     atoms: gl.shared_memory_descriptor
     stages: gl.tensor
     stage_atoms: gl.tensor
     offset: gl.tensor
+    others: gl.tuple
 
 
 class PipelineState(NamedTuple):
@@ -78,7 +92,7 @@ def _base(pipeline: Pipeline) -> gl.tensor:
 
 
 @gluon.jit
-def _full_barrier(pipeline: Pipeline, stage: gl.tensor) -> gl.tensor:
+def full_barrier(pipeline: Pipeline, stage: gl.tensor) -> gl.tensor:
     return _base(pipeline) + (pipeline.atoms.shape[0] - 1) * _ATOM_BYTES + 8 * stage
 
 
@@ -90,7 +104,7 @@ def _bytes_before(size: int, first: int, second: int) -> int:
 @gluon.jit
 def allocate(
     STAGES: gl.constexpr, ROWS: gl.constexpr, SPARE: gl.constexpr, like: tma.tensor_descriptor,
-    A_DATA: gl.constexpr, A_SCALES: gl.constexpr,
+    A_DATA: gl.constexpr, A_SCALES: gl.constexpr, BLOCKS: gl.constexpr,
 ) -> Pipeline:  # fmt: skip
     """Each stage has ROWS rows of 128 bytes, swizzled as that descriptor's are. SPARE bytes follow the stages.
 
@@ -99,7 +113,7 @@ def allocate(
     ATOMS: gl.constexpr = STAGES * ROWS // ATOM_ROWS + (SPARE + _ATOM_BYTES - 1) // _ATOM_BYTES + 1
     atoms = gl.allocate_shared_memory(gl.uint8, [ATOMS, ATOM_ROWS, 128], like.layout)
     OFFSET: gl.constexpr = _bytes_before(ATOMS * _ATOM_BYTES, STAGES * A_DATA, STAGES * A_SCALES)
-    return Pipeline(atoms, STAGES, ROWS // ATOM_ROWS, OFFSET)
+    return Pipeline(atoms, STAGES, ROWS // ATOM_ROWS, OFFSET, (gl.to_tensor(0),) * (BLOCKS - 1))
 
 
 @gluon.jit
@@ -108,8 +122,8 @@ def initialize(pipeline: Pipeline, ARRIVALS: gl.constexpr) -> None:
     marker = gl.full([ATOM_ROWS, 128], _MARKER, gl.uint8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
     pipeline.atoms.index(pipeline.atoms.shape[0] - 1).store(marker)
     barrier()
-    arguments = [_full_barrier(pipeline, 0), _MARKER, pipeline.stages, _EMPTY, ARRIVALS]
-    gl.inline_asm_elementwise(_CHECK_AND_INITIALIZE, "=r,r,r,r,r,r,~{memory}", arguments, gl.int32, False, 1)
+    arguments = [full_barrier(pipeline, 0), _MARKER, pipeline.stages, _EMPTY, ARRIVALS, 8 + 8 * len(pipeline.others)]
+    gl.inline_asm_elementwise(_CHECK_AND_INITIALIZE, "=r,r,r,r,r,r,r,~{memory}", arguments, gl.int32, False, 1)
     hopper.fence_async_shared()
 
 
@@ -143,17 +157,25 @@ def _wait(address: gl.tensor, phase: gl.tensor, wanted: gl.tensor) -> None:
 @gluon.jit
 def producer_acquire(pipeline: Pipeline, state: PipelineState) -> None:
     """Wait for a stage to be empty."""
-    _wait(_full_barrier(pipeline, state.stage) + _EMPTY, state.phase, True)
+    _wait(full_barrier(pipeline, state.stage) + _EMPTY, state.phase, True)
 
 
 @gluon.jit
 def producer_commit(pipeline: Pipeline, state: PipelineState, size: gl.tensor) -> gl.shared_memory_descriptor:
     """Arrive, and expect `size` bytes between the producer's warps. The result is the barrier for their TMA loads."""
-    arguments = [_full_barrier(pipeline, state.stage), size // gl.num_warps()]
+    arguments = [full_barrier(pipeline, state.stage), size // gl.num_warps()]
     gl.inline_asm_elementwise(_EXPECT, "=r,r,r,~{memory}", arguments, gl.int32, False, 1)
     WORDS: gl.constexpr = pipeline.atoms.shape[0] * _ATOM_BYTES // 8
     barriers = reinterpret(pipeline.atoms, gl.int64, [WORDS, 1], mbarrier.MBarrierLayout())
     return barriers.index(WORDS - _ATOM_BYTES // 8 + state.stage)
+
+
+@gluon.jit
+def producer_tail(pipeline: Pipeline, state: PipelineState) -> None:
+    """Wait for every stage to be empty. A block must outlast another's arrivals on its barriers."""
+    for _ in range(pipeline.stages):
+        producer_acquire(pipeline, state)
+        state = advance(pipeline, state, 1)
 
 
 @gluon.jit
@@ -170,12 +192,12 @@ def spare_address(pipeline: Pipeline) -> gl.tensor:
 def arrive_after_copies(pipeline: Pipeline, state: PipelineState) -> None:
     """Each thread arrives on the stage's full barrier once its own cp.async copies have landed."""
     PROGRAM: gl.constexpr = "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1]; // $0"
-    gl.inline_asm_elementwise(PROGRAM, "=r,r,~{memory}", [_full_barrier(pipeline, state.stage)], gl.int32, False, 1)
+    gl.inline_asm_elementwise(PROGRAM, "=r,r,~{memory}", [full_barrier(pipeline, state.stage)], gl.int32, False, 1)
 
 
 @gluon.jit
 def _message(pipeline: Pipeline, number: gl.tensor) -> gl.tensor:
-    return _full_barrier(pipeline, 0) + _MESSAGES + 16 * (number & (_RING - 1))
+    return full_barrier(pipeline, 0) + _MESSAGES + 16 * (number & (_RING - 1))
 
 
 @gluon.jit
@@ -198,11 +220,12 @@ def receive(pipeline: Pipeline, number: gl.tensor) -> gl.tuple:
 @gluon.jit
 def consumer_wait(pipeline: Pipeline, state: PipelineState, wanted: gl.tensor) -> None:
     """Wait for a stage to be full, if it is `wanted`."""
-    _wait(_full_barrier(pipeline, state.stage), state.phase, wanted)
+    _wait(full_barrier(pipeline, state.stage), state.phase, wanted)
 
 
 @gluon.jit
 def consumer_release(pipeline: Pipeline, state: PipelineState, AHEAD: gl.constexpr) -> None:
     """The stage AHEAD after `state`. Each warp arrives by itself, where Gluon would first join the four."""
-    empty = _full_barrier(pipeline, advance(pipeline, state, AHEAD).stage) + _EMPTY
-    gl.inline_asm_elementwise(_ARRIVE, "=r,r,~{memory}", [empty], gl.int32, False, 1)
+    empty = full_barrier(pipeline, advance(pipeline, state, AHEAD).stage) + _EMPTY
+    PROGRAM: gl.constexpr = _ARRIVE_IN_BOTH if len(pipeline.others) > 0 else _ARRIVE
+    gl.inline_asm_elementwise(PROGRAM, "=r,r,~{memory}", [empty], gl.int32, False, 1)
