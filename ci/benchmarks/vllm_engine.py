@@ -1,10 +1,10 @@
 """The plug-in against stock vLLM in the real engine, with its default compilation and CUDA graphs. It needs a GPU.
 
-    PYTHONPATH=ci python -m benchmarks.vllm_engine [llama qwen gpt-oss] [--layers N] [--csv FILE]
+    PYTHONPATH=ci python -m benchmarks.vllm_engine [llama qwen gpt-oss] [--together] [--layers N] [--csv FILE]
 
-Each model has a real one's shape and random weights. Each engine runs alone in a process of its own, from empty compile
-caches. A ratio is the fastest stock engine's time over ours. Decode is the time of one step after 128-token prompts,
-and prefill that of one prompt; each is the median of five calls of `generate`.
+Each model has a real one's shape and random weights. Each engine has a process of its own, starts from empty compile
+caches, and is timed while the others idle. A ratio is the fastest stock engine's time over ours. Decode is the time of
+one step after 128-token prompts, and prefill that of one prompt; each is a median over calls of `generate`.
 """
 
 import argparse
@@ -15,14 +15,17 @@ import os
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from tabulate import tabulate
 
-BATCHES, PROMPTS, STEPS, REPETITIONS = (1, 16, 128), (600, 1024, 4096), 64, 5
+BATCHES, PROMPTS, STEPS = (1, 16, 128), (600, 1024, 4096), 48
+DECODE_REPETITIONS, PREFILL_REPETITIONS = 3, 7
+KV_CACHE_BYTES = 4 << 30
 
 
 class Contender(NamedTuple):
@@ -31,9 +34,12 @@ class Contender(NamedTuple):
 
 
 class Model(NamedTuple):
+    """If it is `padded` by stock vLLM, the engines' random weights differ."""
+
     config: dict
     stock: dict[str, Contender]
     ours: dict[str, Contender]
+    padded: bool = False
 
 
 def _config(architecture, kind, layers, hidden, heads, kv_heads, head, vocabulary, **more):
@@ -71,6 +77,7 @@ MODELS = {
         | {"num_local_experts": 32, "num_experts_per_tok": 4, "quantization_config": {"quant_method": "mxfp4"}},
         {"stock": Contender(None)},
         {"bf16 x MXFP4": Contender("narrowgemm"), "fp8 x MXFP4": Contender("narrowgemm", {"*": ["fp8_row", "mxfp4"]})},
+        padded=True,
     ),
 }
 
@@ -78,6 +85,7 @@ MODELS = {
 @torch.no_grad()
 def draw(tensor, name):
     """vLLM's own dummies are near zero, which saves the GPU power and sends every token to the same experts."""
+    torch.manual_seed(tensor.numel())
     if tensor.dtype == torch.uint8:
         tensor.random_(*((119, 122) if "scale" in name else (0, 256)))
     elif "scale" in name:
@@ -95,67 +103,113 @@ def start(folder, contender, **arguments):
     dummy_loader.initialize_single_dummy_weight = draw
     usual = {"max_model_len": 8192, "max_num_batched_tokens": 8192, "max_num_seqs": max(BATCHES)}
     usual |= {"additional_config": {"narrowgemm": {"plan": contender.plan}}, "enable_prefix_caching": False}
+    usual |= {"kv_cache_memory_bytes": KV_CACHE_BYTES, "gpu_memory_utilization": 0.05}
     arguments = {"load_format": "dummy", "skip_tokenizer_init": True} | usual | arguments
     return LLM(str(folder), quantization=contender.quantization, **arguments)
 
 
-def milliseconds(llm, batch, prompt, new_tokens):
+def _prompts(batch, length):
+    generator = torch.Generator().manual_seed(length)
+    return [{"prompt_token_ids": row} for row in torch.randint(1000, (batch, length), generator=generator).tolist()]
+
+
+def milliseconds(llm, batch, prompt, new_tokens, repetitions):
     from vllm import SamplingParams
 
-    prompts = [{"prompt_token_ids": torch.randint(1000, (prompt,)).tolist()} for _ in range(batch)]
     sampling, times = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False), []
-    for _ in range(1 + REPETITIONS):
+    for prompts in [_prompts(batch, prompt)] * repetitions:
         begun = time.perf_counter()
         llm.generate(prompts, sampling, use_tqdm=False)
         times.append((time.perf_counter() - begun) * 1e3)
-    return statistics.median(times[1:])
+    return statistics.median(times)
 
 
 def step_times(llm):
-    times = {
-        f"decode {batch}": (milliseconds(llm, batch, 128, 8 + STEPS) - milliseconds(llm, batch, 128, 8)) / STEPS
-        for batch in BATCHES
-    }
-    return times | {f"prefill {prompt}": milliseconds(llm, 1, prompt, 1) for prompt in PROMPTS}
+    times = {}
+    for batch in BATCHES:
+        short, long = (milliseconds(llm, batch, 128, count, DECODE_REPETITIONS) for count in (8, 8 + STEPS))
+        times[f"decode {batch}"] = (long - short) / STEPS
+    return times | {f"prefill {prompt}": milliseconds(llm, 1, prompt, 1, PREFILL_REPETITIONS) for prompt in PROMPTS}
 
 
-def measure(config, contender):
-    """The seconds to start, and each step's milliseconds."""
-    with tempfile.TemporaryDirectory() as folder:
-        caches = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
-        os.environ.update({name: f"{folder}/{name}" for name in caches})
-        os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
-        Path(folder, "config.json").write_text(json.dumps(config))
-        import vllm.entrypoints.llm  # noqa: F401
+def log_probabilities(llm):
+    """Of a prompt's own tokens: one that is short enough for a CUDA graph, and one that is not."""
+    from vllm import SamplingParams
 
-        begun = time.perf_counter()
-        llm = start(folder, contender)
-        return time.perf_counter() - begun, step_times(llm)
+    sampling = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
+    answers = [llm.generate(_prompts(1, length), sampling, use_tqdm=False)[0] for length in (64, PROMPTS[0])]
+    return [entry.logprob for answer in answers for token in answer.prompt_logprobs[1:] for entry in token.values()]
 
 
-def rows_of(name, layers):
-    model, results = MODELS[name], {}
-    config = model.config | ({"num_hidden_layers": layers} if layers else {})
+_llm = None  # in an engine's process
+
+
+def _start_here(folder, config, contender):
+    global _llm
+    caches = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+    os.environ.update({name: f"{folder}/{name}" for name in caches})
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+    Path(folder, "config.json").write_text(json.dumps(config))
+    import vllm.entrypoints.llm  # noqa: F401
+
+    begun = time.perf_counter()
+    _llm = start(folder, contender)
+    return time.perf_counter() - begun
+
+
+def _ask_here(function):
+    return function(_llm)
+
+
+class Engine:
+    """`started` is the future of its seconds to start."""
+
+    def __init__(self, stack, config, contender):
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        self._process = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+        self.started = self._process.submit(_start_here, folder, config, contender)
+
+    def ask(self, function):
+        return self._process.submit(_ask_here, function).result()
+
+
+def started(stack, name, layers, together):
+    """A model's engines by label. If they start `together`, they may still be starting."""
+    model, engines = MODELS[name], {}
     for label, contender in (model.stock | model.ours).items():
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            results[label] = process.submit(measure, config, contender).result()
-    for label, (seconds, times) in results.items():
-        row = {"model": name, "layers": config["num_hidden_layers"], "engine": label, "start, s": seconds}
-        row[f"tokens/s at {max(BATCHES)}"] = max(BATCHES) / times[f"decode {max(BATCHES)}"] * 1e3
-        for step, ours in times.items():
-            row |= {f"{step}, ms": ours, f"{step}, ratio": min(results[each][1][step] for each in model.stock) / ours}
-        yield row
+        engines[label] = Engine(stack, model.config | {"num_hidden_layers": layers}, contender)
+        wait([engines[label].started], timeout=0 if together else None)
+    return engines
+
+
+def rows_of(name, layers, engines):
+    """`agreement` is the correlation of an engine's log-probabilities with the first one's."""
+    model, starts = MODELS[name], {label: engine.started.result() for label, engine in engines.items()}
+    scores = {label: engine.ask(log_probabilities) for label, engine in engines.items()}
+    times = {label: engine.ask(step_times) for label, engine in engines.items()}
+    for label, own in times.items():
+        first = next(iter(model.ours if model.padded and label in model.ours else model.stock))
+        row = {"model": name, "layers": layers, "engine": label, "start, s": starts[label]}
+        row["agreement"] = statistics.correlation(scores[label], scores[first])
+        row[f"tokens/s at {max(BATCHES)}"] = max(BATCHES) / own[f"decode {max(BATCHES)}"] * 1e3
+        for step, ours in own.items():
+            row |= {f"{step}, ms": ours, f"{step}, ratio": min(times[each][step] for each in model.stock) / ours}
+        yield {column: round(value, 3) if isinstance(value, float) else value for column, value in row.items()}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)}; default: all")
+    parser.add_argument("--together", action="store_true", help="start a model's engines at once, sharing the cores")
     parser.add_argument("--layers", type=int, help="in place of the model's own number")
     parser.add_argument("--csv", type=Path, help="where to write the table too")
-    arguments = parser.parse_args()
+    arguments, rows = parser.parse_args(), []
     if unknown := set(arguments.models) - MODELS.keys():
         parser.error(f"there is no model {unknown.pop()!r}; use {', '.join(MODELS)}")
-    rows = [row for name in arguments.models or MODELS for row in rows_of(name, arguments.layers)]
+    for name in arguments.models or MODELS:
+        with ExitStack() as stack:
+            layers = arguments.layers or MODELS[name].config["num_hidden_layers"]
+            rows += rows_of(name, layers, started(stack, name, layers, arguments.together))
     print(torch.cuda.get_device_name(), tabulate(rows, "keys", "github", floatfmt=".2f"), sep="\n\n")
     if arguments.csv:
         with arguments.csv.open("w", newline="") as file:

@@ -32,13 +32,11 @@ class PreshuffledGemm(GemmKernel[Config]):
     features = frozenset({"bias", "activation", "fast_accum", "batch_invariant"})
 
     def __init__(self, target: str, name: str, a: str, w: str) -> None:
-        self.name, self.pair = f"flydsl.{target}.{name}", Pair(target, FORMATS[a], FORMATS[w])
+        self.name, self.target, self.pair = f"flydsl.{target}.{name}", target, Pair(target, FORMATS[a], FORMATS[w])
         self.activation_layouts = (self.pair.a_layout, "plain") if is_mx(self.pair.a) else ("plain",)
         self.weight_layouts = (self.pair.w_layout,)
 
     def rejects(self, problem: GemmProblem) -> str | None:
-        if problem.target.name != self.pair.target:
-            return f"it runs on {self.pair.target}"
         if (_as_compiled(problem.a.format), _as_compiled(problem.w.format)) != (self.pair.a, self.pair.w):
             return f"it multiplies {self.pair.a} by {self.pair.w}"
         step = MX_BLOCK if is_mx(self.pair.w) else CHUNK

@@ -96,8 +96,6 @@ class AmdGemm(GemmKernel[Config]):
         return [fitted.tile for fitted in self.fitted_tiles(problem, traits_of(problem))]
 
     def rejects(self, problem: GemmProblem) -> str | None:
-        if problem.target.name != self.target:
-            return f"it is for {self.target}"
         if not self._mode.takes(problem.a, problem.w):
             return f"it multiplies {self._mode.pairs}"
         traits = traits_of(problem)

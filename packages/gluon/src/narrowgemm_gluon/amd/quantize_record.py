@@ -45,8 +45,6 @@ class MxQuantizer(QuantizeKernel[Strip]):
 
     def rejects(self, problem: QuantizeProblem) -> str | None:
         k = problem.x.shape[2]
-        if problem.target.name != self.target:
-            return f"it is for {self.target}"
         if problem.static or (problem.format.scale, problem.format.block) != ("e8m0", (1, _BLOCK)):
             return f"it finds e8m0 scales for blocks of {_BLOCK}"
         if k % _BLOCK or not problem.x.rows_aligned:

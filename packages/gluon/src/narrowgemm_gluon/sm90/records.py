@@ -29,6 +29,7 @@ def _gates_columns(config: Config, problem: GemmProblem, traits: Traits) -> bool
 
 class HopperGemm(GemmKernel[Config]):
     backend = "gluon"
+    target = "sm90"
 
     def __init__(self, family: Family) -> None:
         self.family, self.name, self.rank = family, f"gluon.sm90.{family.name}", family.rank
@@ -48,8 +49,6 @@ class HopperGemm(GemmKernel[Config]):
         return {"a": ("plain",), "w": (gate_layouts.gate_layout_name(layout, gate.interleaved) if gate else layout,)}
 
     def rejects(self, problem: GemmProblem) -> str | None:
-        if problem.target.name != "sm90":
-            return "it runs on sm90"
         problem = self._in_family_layout(problem)
         if reason := self.family.rejects(problem) or self._rejects_size(problem) or self._rejects_groups(problem):
             return reason

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from ..backend.operands import Operand, dense_operand
@@ -76,21 +76,31 @@ def _handicap(kernel: AnyKernel, problem: Problem, settings: Settings) -> tuple[
     return settings.backend not in (None, kernel.backend), kernel.handicap(problem)
 
 
+@lru_cache
+def _of_kind(installed: tuple[AnyKernel, ...], kind: type, target: str | None) -> tuple[list[AnyKernel], ...]:
+    """The kernels for a kind of problem: those that may run on the target, and the rest."""
+    records = [kernel for kernel in installed if issubclass(kind, kernel.problem_type)]
+    here = [kernel for kernel in records if kernel.target in (None, target)]
+    return here, [kernel for kernel in records if kernel not in here]
+
+
 def offers(problem: Problem, settings: Settings, *, by_rank: bool = False) -> Iterator[Offer]:
     """The answer of each kernel of the problem's kind, in order of preference. Each is asked only when it is reached.
 
     `by_rank` ignores the layouts that the operands are in now.
     """
-    records = [kernel for kernel in kernels() if isinstance(problem, kernel.problem_type)]
-    pinned = settings.kernel if settings.kernel and settings.kernel in [kernel.name for kernel in records] else None
+    here, elsewhere = _of_kind(kernels(), type(problem), problem.target.name)
+    pinned = (
+        settings.kernel if settings.kernel and settings.kernel in [each.name for each in here + elsewhere] else None
+    )
     deferred = []
-    for kernel in records:
+    for kernel in here:
         handicap = _handicap(kernel, problem, settings)
         if any(handicap) and not by_rank:
             deferred.append((handicap, kernel))
         else:
             yield _offer(kernel, problem, settings, pinned)
-    for _, kernel in sorted(deferred, key=lambda entry: entry[0]):
+    for kernel in [kernel for _, kernel in sorted(deferred, key=lambda entry: entry[0])] + elsewhere:
         yield _offer(kernel, problem, settings, pinned)
 
 

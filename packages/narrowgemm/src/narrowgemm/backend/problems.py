@@ -5,7 +5,6 @@ that feature when the field holds anything else. A kernel is offered only proble
 a new field is declined everywhere until a kernel opts in.
 """
 
-from collections.abc import Iterator
 from dataclasses import MISSING, Field, dataclass, field, fields
 from functools import cache, cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -24,15 +23,24 @@ def _fields(kind: type) -> tuple[Field[Any], ...]:
     return tuple(entry for entry in fields(kind) if entry.init and entry.metadata.get("feature", True))
 
 
-def _features(record: Any, prefix: str = "") -> Iterator[str]:
+@cache
+def _format_features(format: Format, operand: str) -> list[str]:
+    return [f"{operand}_{name}" for name in _features(format)]
+
+
+def _features(record: Any) -> list[str]:
+    found = []
     for entry in _fields(record.__class__):
         value = getattr(record, entry.name)
-        if isinstance(value, Epilogue | TileScheduler | Prologue):
-            yield from _features(value)
+        if value is entry.default:
+            continue
+        if isinstance(value, (Epilogue, TileScheduler, Prologue)):
+            found += _features(value)
         elif isinstance(value, Operand):
-            yield from _features(value.format, f"{entry.name}_") if value.format else ()
+            found += _format_features(value.format, entry.name) if value.format else ()
         elif entry.default is not MISSING and value != entry.default:
-            yield prefix + entry.name
+            found.append(entry.name)
+    return found
 
 
 class Signature(NamedTuple):

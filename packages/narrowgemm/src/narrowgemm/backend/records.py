@@ -45,7 +45,7 @@ class Kernel(ABC, Generic[ProblemT, ConfigT]):
     """One record drives dispatch, tests, tuning and offline compilation.
 
     Of the kernels that accept a problem the highest `rank` wins: general ones are 0, tuned ones 100 and up.
-    `features` names those that it implements, as `Problem.features` does.
+    `features` names those that it implements, as `Problem.features` does. With a `target`, it runs only on that one.
     """
 
     problem_type: ClassVar[type[Problem]]
@@ -53,9 +53,12 @@ class Kernel(ABC, Generic[ProblemT, ConfigT]):
     backend: str
     rank: int
     features: frozenset[str] = frozenset()
+    target: str | None = None
 
     def declines(self, problem: ProblemT) -> str | None:
-        """Why this kernel is not given the problem: a feature that it has not declared, or its own reason."""
+        """Why this kernel is not given the problem: the target, a feature that it lacks, or its own reason."""
+        if self.target not in (None, problem.target.name):
+            return f"it runs on {self.target}"
         if problem.features <= self.features:
             return self.rejects(problem)
         return f"it does not implement {', '.join(sorted(problem.features - self.features))}"
