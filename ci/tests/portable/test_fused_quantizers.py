@@ -111,8 +111,8 @@ def test_every_config_on_ragged_and_long_rows(machine, format, k, steps, dtype):
 
 
 @on("sm90")
-@pytest.mark.parametrize(("format", "k"), [("mxfp4", 1056), ("mxfp8", 2048), ("fp8_group128", 320)])
-def test_a_wide_tile_rotates_many_rows(machine, format, k):
-    choice = check_fused(machine, format, "rotated", k=k)
+@pytest.mark.parametrize("k", [320, 1056, 2048])
+def test_a_wide_tile_rotates_many_rows(machine, k):
+    choice = check_fused(machine, "mxfp4", "rotated", k=k)
     (wide,) = [config for config in choice.kernel.configs(choice.problem) if config.wide]
-    check_fused(machine, format, "rotated", k=k, config=(choice.kernel.name, wide))
+    check_fused(machine, "mxfp4", "rotated", k=k, config=(choice.kernel.name, wide))

@@ -68,11 +68,12 @@ def test_neighbouring_values_of_m_share_one_ranking(pair):
 
 def test_a_shared_ranking_splits_only_tiles_that_each_of_its_problems_has():
     for m in range(65, 700):
-        problem = A8W4.problem(m, 1152, 4096)
+        problem = A8W4.problem(m, 1280, 4096)
         for config in A8W4.kernel.configs(problem):
             if isinstance(config, Prefill):
-                assert config in heuristics.schedules(config.tile, problem)
-                assert config.split <= ceil_div(m, config.tile.columns) * 9
+                assert replace(config, multicast=False) in heuristics.schedules(config.tile, problem)
+                assert config.tile.pairs_up(problem) or not config.multicast
+                assert config.split <= ceil_div(m, config.tile.columns) * 10
 
 
 @pytest.mark.parametrize("option", ["fast_accum", "batch_invariant"])

@@ -143,11 +143,13 @@ def tile_cases():
     Newer Tritons take five times as long over a prefill tile, so they compile every third main pair's.
     """
     prefilled = MAIN_PAIRS[:: 1 if triton.__version__.startswith("3.6.") else 3]
+    int8 = next(pair for pair in OTHER_PAIRS if pair.w == "int8_row" and pair.reader == "a16_w8")
+    unscaled_bytes = prefill_tiles(int8.traits)[0], int8  # no main pair upcasts in a loop that loads no scales
     for pair in MAIN_PAIRS + OTHER_PAIRS:
         for tiles in (decode_tiles(pair.traits), prefill_tiles(pair.traits)):
             for index, tile in enumerate(tiles):
                 pairs = MAIN_PAIRS + OTHER_PAIRS[::3] if isinstance(tile, DecodeTile) else prefilled
-                sampled = tile is tiles[-1] and pair in pairs
+                sampled = (tile is tiles[-1] and pair in pairs) or (tile, pair) == unscaled_bytes
                 marks = () if sampled else pytest.mark.exhaustive
                 yield pytest.param(pair, tile, id=f"{pair}-{type(tile).__name__}{index}", marks=marks)
 

@@ -19,6 +19,7 @@ from narrowgemm._tensor.qtensor import in_layout
 from narrowgemm.nn import Scheme
 
 from . import vllm_internals
+from .fusion import NormFusion
 from .sources import Floats, Foreign
 from .stored import Stored
 
@@ -90,6 +91,7 @@ class NarrowgemmLinear(vllm_internals.LinearMethod):
         self._loaded_names = [name for name in _own_parameters(layer) if name not in before]
         self._gated = self._options.activations is not None and layer.prefix.rpartition(".")[2] in _GATED_INPUTS
         vllm_internals.take_ungated_input(layer, self._gated)
+        vllm_internals.add_graph_pass(NormFusion)
 
     def process(self, layer: Any) -> None:
         with _naming(layer.prefix):
@@ -118,7 +120,9 @@ class NarrowgemmLinear(vllm_internals.LinearMethod):
         """The calls that serving can make."""
         tensors = vllm_internals.applied_bias(layer), layer.narrowgemm_input_scale, layer.narrowgemm_input_multiplier
         options = [self._options, *[self._gated_options] * self._gated]
-        return [LayerWork(self._weight(layer), *tensors, each, layer.params_dtype) for each in options]
+        work = [LayerWork(self._weight(layer), *tensors, each, layer.params_dtype) for each in options]
+        fuses = self._options.activations is not None and not self._options.batch_invariant
+        return work + [work[0]._replace(normed=True)] * (fuses and vllm_internals.may_follow_norm(layer))
 
 
 class NarrowgemmExperts(vllm_internals.ExpertsMethod):

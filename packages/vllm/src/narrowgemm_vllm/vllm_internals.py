@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from vllm import envs
+from vllm.compilation.passes.inductor_pass import InductorPass
+from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_pp_group
 from vllm.logger import init_logger
@@ -101,6 +103,27 @@ def rewrite_stored_checkpoints() -> None:
     loader_utils.record_metadata_for_reloading = after_building
 
 
+# Its compiled graphs.
+
+GraphPass = InductorPass
+NORM, ADD_AND_NORM = torch.ops.vllm_ir.rms_norm.default, torch.ops.vllm_ir.fused_add_rms_norm.default
+
+
+@cache
+def add_graph_pass(kind: type) -> None:
+    """To every graph that is compiled from now on.
+
+    The compilation config takes passes too, but a model from transformers has copied that before it builds any layer.
+    """
+    configure = PostGradPassManager.configure
+
+    def with_ours(manager: Any, config: Any) -> None:
+        configure(manager, config)
+        manager.add(kind())
+
+    PostGradPassManager.configure = with_ours
+
+
 # Its layers.
 
 
@@ -125,6 +148,10 @@ def after_loading(layer: Any, function: Callable[[], None]) -> None:
 def is_read_through_identity(layer: Any) -> bool:
     """Latent attention finds this layer's weight by applying the layer to an identity matrix."""
     return bool(layer.prefix.endswith("kv_b_proj"))
+
+
+def may_follow_norm(layer: Any) -> bool:
+    return not isinstance(layer, RowParallelLinear)
 
 
 def applied_bias(layer: Any) -> torch.Tensor | None:

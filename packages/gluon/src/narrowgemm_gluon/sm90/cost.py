@@ -101,3 +101,8 @@ def prefill_time(config: Prefill, tiles: int, iterations: int, rates: Rates, str
     # Blocks that split tiles unevenly are at different K, and no longer share their reads of the L2.
     reduction = 1.3 + 0.0064 * tile.columns * ceil_div(blocks, split) + 3.1 * (blocks % split > 0)
     return 3.6 + loop + epilogues + reduction
+
+
+def with_multicast(time: float, config: Prefill) -> float:
+    """Fewer reads of the L2 leave more power for arithmetic, and a cluster takes longer to start."""
+    return (0.965 if config.split else 0.975) * time + 1.0

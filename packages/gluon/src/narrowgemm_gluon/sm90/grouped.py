@@ -50,6 +50,7 @@ def persistent_tiles(traits: Traits) -> tuple[PrefillTile, ...]:
     if traits.accumulation == "scaled":
         # A consumer that loads each token's scales itself has no registers for a wide tile.
         wide = () if traits.scales_each_token and not _copies_token_scales(traits) else (96, 144, 160)
+        wide = wide[:2] if traits.swaps else wide  # swapped tiles serve more tokens better
         loops = dict.fromkeys((*_NARROW, 64), "leapfrog" if traits.a_is_direct else "stepwise")
         loops |= dict.fromkeys(wide, "stepwise")
         tiles = [_persistent_tile(traits, width, loop, 1) for width, loop in loops.items()]

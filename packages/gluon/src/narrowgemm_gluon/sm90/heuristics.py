@@ -21,6 +21,7 @@ _MOST_SPLITS = 16
 _FEW_TOKENS = 64
 _MOST_DECODE_TOKENS = 512
 _PROMOTION_K_TILES = 4
+_NARROWEST_MULTICAST = 128  # columns of a tile, and tokens
 
 
 def splittings(tile: DecodeTile, problem: GemmProblem, traits: Traits) -> list[Decode]:
@@ -79,10 +80,17 @@ def modelled(problem: GemmProblem, traits: Traits) -> Iterator[tuple[float, Conf
             tiles, iterations = tile.count(problem), tile.iterations(problem)
             for decode in splittings(tile, problem, traits)[:ways]:
                 yield cost.decode_time(decode, tiles, iterations, rates, streaming, sms), decode
-        elif isinstance(tile, PrefillTile) and problem.m > _FEW_TOKENS:
+        elif isinstance(tile, PrefillTile) and (problem.m > _FEW_TOKENS or tile.tokens == _FEW_TOKENS < 2 * problem.m):
             tiles, iterations = tile.count(problem), tile.iterations(problem)
+            multicasts = tile.columns >= _NARROWEST_MULTICAST < problem.m and tile.pairs_up(problem) and sms % 2 == 0
             for prefill in schedules(tile, problem)[:ways]:
-                yield cost.prefill_time(prefill, tiles, iterations, rates, streaming, sms), prefill
+                time = cost.prefill_time(prefill, tiles, iterations, rates, streaming, sms)
+                yield time, prefill
+                if multicasts:
+                    yield (
+                        cost.with_multicast(time, prefill),
+                        Prefill(tile, prefill.blocks, prefill.split, multicast=True),
+                    )
 
 
 @dataclass(frozen=True)

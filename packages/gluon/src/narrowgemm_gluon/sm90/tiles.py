@@ -37,14 +37,15 @@ def _prefill_tile(traits: Traits, columns: int, loop: str, k_tiles: int, swapped
 
 @cache
 def decode_tiles(traits: Traits) -> tuple[DecodeTile, ...]:
-    tiles = [_decode_tile(traits, *shape) for shape in ((8, 4, 2), (16, 4, 2), (32, 4, 2), (64, 4, 2), (64, 2, 2))]
-    if traits.b_bytes == 1 and not traits.packed:
-        tiles.append(_decode_tile(traits, 64, 4, 1))
-        tiles.append(_decode_tile(traits, 128, 2, 1, traits.swaps))
-    elif traits.b_bytes == 1 and traits.partials == 1:
-        tiles.append(_decode_tile(traits, 128, 2, 2))
-    if traits.packed:
-        tiles.append(_decode_tile(traits, 16, 2, 3))
+    """By columns, K tiles in a stage, and blocks to an SM. More blocks with fewer stages tend to start sooner."""
+    blocks = 3 if traits.packed else 2
+    shapes = [(columns, *depth) for columns in (8, 16) for depth in ((4, blocks), (2, blocks + 1))]
+    wide = [(64, 4, 1 if traits.a_is_direct else 2), (64, 2, 2)]
+    shapes += [(32, 4, 2), (32, 2, 3), *[(64, 2, 3)] * traits.swaps]  # a gate cannot take a swapped tile
+    tiles = [_decode_tile(traits, *shape) for shape in shapes]
+    tiles += [_decode_tile(traits, *shape, traits.swaps) for shape in wide]
+    if traits.b_bytes == 1 and traits.partials == 1:
+        tiles.append(_decode_tile(traits, 128, 2, 2 if traits.packed else 1, traits.swaps))
     return tuple(tiles)
 
 

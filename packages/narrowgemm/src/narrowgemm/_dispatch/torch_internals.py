@@ -53,3 +53,6 @@ register_pytree_node: Callable[..., None] = _private(
     "torch.utils._pytree", "register_pytree_node", lambda *arguments, **keywords: None
 )
 attribute_key: Callable[[str], Any] = _private("torch.utils._pytree", "GetAttrKey", str)
+
+# How a graph with no side effects holds an op that overwrites a tensor. Without it, vLLM's norms are not fused.
+auto_functionalized: Any = _private("torch._higher_order_ops.auto_functionalize", "auto_functionalized", None)

@@ -16,7 +16,7 @@ from .._tensor.dtypes import FLOATS, check_tensor
 from .._tensor.qtensor import QTensor
 from .._tensor.transforms import transformed
 from ..backend.operands import dense_operand
-from ..backend.problems import GemmProblem, QuantizeProblem
+from ..backend.problems import GemmProblem, Normalization, QuantizeProblem
 from . import arguments
 from .gemm import GemmCall
 from .library import Op, Options, Result, Results
@@ -40,6 +40,14 @@ class LinearOptions(NamedTuple):
     input_gate: Gate | None = None
 
 
+class ResidualNorm(NamedTuple):
+    """The input is added to `residual`, in place, and the sum is RMS-normalized. Its shape may be another."""
+
+    weight: torch.Tensor
+    residual: torch.Tensor
+    eps: float
+
+
 class LinearCall(NamedTuple):
     x: torch.Tensor
     w: QTensor
@@ -47,6 +55,7 @@ class LinearCall(NamedTuple):
     input_scale: torch.Tensor | None
     multiplier: torch.Tensor | None
     options: LinearOptions
+    norm: ResidualNorm | None = None
 
     @staticmethod
     def parse(tensors: Any, options: Options) -> "LinearCall":
@@ -57,9 +66,16 @@ class LinearCall(NamedTuple):
         x, *parts, bias, input_scale, multiplier = tensors
         return LinearCall(x, arguments.operand_from(parts, options[:3]), bias, input_scale, multiplier, chosen)
 
+    @staticmethod
+    def parse_normed(tensors: Any, options: Options) -> "LinearCall":
+        return LinearCall.parse(tensors[:-2], options[:-1])._replace(norm=ResidualNorm(*tensors[-2:], options[-1]))
+
     def _quantizing(self, format: Format) -> QuantizeCall:
         gate, hadamard = self.options.input_gate, self.options.hadamard
         call = QuantizeCall(self.x, format, gate=gate, multiplier=self.multiplier, hadamard=hadamard)
+        if norm := self.norm:
+            residual = norm.residual.view(self.x.shape)
+            call = call._replace(residual=residual, norm=Normalization("rms", norm.eps), norm_weight=norm.weight)
         if format.global_scale:
             return call._replace(global_scale=self.input_scale)
         if self.input_scale is None:
@@ -80,8 +96,8 @@ class LinearCall(NamedTuple):
         check_tensor("x", self.x, FLOATS)
         if self.bias is not None:
             check_tensor("bias", self.bias, FLOATS)
-        if self.options.input_gate is not None and self.options.activations is None:
-            raise ValueError("input_gate is applied by the quantizer, but activations is None; give a format")
+        if (self.options.input_gate or self.norm) and self.options.activations is None:
+            raise ValueError("input_gate and norm are applied by the quantizer, but activations is None; give a format")
         return self._multiplying(self._unwritten_activations()).check()
 
     def in_two_calls(self) -> Results:
@@ -144,6 +160,14 @@ _TENSORS = ("a", *arguments.part_names("w"), "bias", "input_scale", "multiplier"
 LINEAR = Op("linear", _TENSORS, _OPTIONS, LinearCall.parse, results=1)
 # An op of its own, because each argument costs a compiled call 0.3 µs and most layers have no gate.
 GATED_LINEAR = Op("gated_linear", _TENSORS, f"{_OPTIONS}, {_GATES}", LinearCall.parse, results=1)
+NORMED_LINEAR = Op(
+    "normed_linear",
+    (*_TENSORS, "norm_weight", "residual"),
+    f"{_OPTIONS}, float eps",
+    LinearCall.parse_normed,
+    results=1,
+    overwrites=["residual"],
+)
 
 
 def linear(
@@ -153,6 +177,7 @@ def linear(
     input_scale: torch.Tensor | None,
     multiplier: torch.Tensor | None,
     options: LinearOptions,
+    norm: ResidualNorm | None = None,
 ) -> torch.Tensor:
     """`gemm(quantize(x, ...), w, ...)`. `input_scale` is a static tensor scale, or nvfp4's global scale.
 
@@ -164,6 +189,10 @@ def linear(
     name = None if format is None else format.name
     tensors = (x, w.data, w.scale, w.zero_point, w.global_scale, bias, input_scale, multiplier)
     flat = (w.format.name, w.layout, w._shape, name, rounding, out_dtype, fast_accum, batch_invariant, hadamard)
-    if gate is None and input_gate is None:
+    if gate is None and input_gate is None and norm is None:
         return LINEAR(tensors, flat)[0]
+    if norm is not None:
+        if gate or input_gate:
+            raise ValueError("both norm and a gate were given; use one of them")
+        return NORMED_LINEAR((*tensors, norm.weight, norm.residual), (*flat, norm.eps))[0]
     return GATED_LINEAR(tensors, (*flat, *arguments.gate_options(gate), *arguments.gate_options(input_gate)))[0]

@@ -1,6 +1,7 @@
 """`warm_up`: the calls that a model, a weight or a layer's experts will make, at any number of tokens."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from ..nn._linear import BaseLinear
 from . import arguments
 from .gemm import gemm_call
 from .library import Call
-from .linear import LinearCall, LinearOptions, linear
+from .linear import LinearCall, LinearOptions, ResidualNorm, linear
 from .moe import moe, moe_call
 from .precompile import Work, compile_for
 from .quantize import QuantizeCall
@@ -28,6 +29,7 @@ class LayerWork(NamedTuple):
     """`linear` on contiguous tokens of `dtype`.
 
     With `shared_scale`, each call's scale is found beforehand from the tokens' maxima, as the shards along K find it.
+    If it is `normed`, it has a `ResidualNorm`.
     """
 
     w: QTensor
@@ -37,6 +39,7 @@ class LayerWork(NamedTuple):
     options: LinearOptions
     dtype: torch.dtype
     shared_scale: bool = False
+    normed: bool = False
 
     @property
     def device(self) -> torch.device:
@@ -50,8 +53,10 @@ class LayerWork(NamedTuple):
 
     def _call(self, tokens: int, allocate: _Allocate, scales: Sequence[torch.Tensor]) -> LinearCall:
         k = self.w.shape[-1] * (1 if self.options.input_gate is None else 2)
-        x = allocate(tokens, k, dtype=self.dtype, device=self.device)
-        return LinearCall(x, self.w, self.bias, next(iter(scales), self.input_scale), self.multiplier, self.options)
+        make = partial(allocate, dtype=self.dtype, device=self.device)
+        x, norm = make(tokens, k), ResidualNorm(make(k), make(tokens, k), 1.0) if self.normed else None
+        scale = next(iter(scales), self.input_scale)
+        return LinearCall(x, self.w, self.bias, scale, self.multiplier, self.options, norm)
 
     def calls(self, tokens: int) -> Sequence[Call]:
         scaling = self._scaling(tokens, torch.empty)

@@ -90,9 +90,7 @@ def _every_other_column(tensor: Strided, FIRST: tl.constexpr) -> Strided:
 
 
 @triton.jit
-def _gated_runs(source: Source, window: Window, GATE: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
-    RUNS: tl.constexpr = TILE.runs
-    RUN: tl.constexpr = TILE.run
+def _gated_runs(source: Source, window: Window, GATE: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr) -> tl.tuple:
     runs: tl.tuple = ()
     if GATE.interleaved and source.residual is not None:
         # To split pairs with a strided residual, Triton 3.6 gives every thread the whole tile, and ptxas stalls.
@@ -109,8 +107,7 @@ def _gated_runs(source: Source, window: Window, GATE: tl.constexpr, TILE: tl.con
             g, u = tl.split(pairs[i].reshape(pairs[i].shape[0], RUN, 2))
             runs += (gated(g, u, GATE),)
     else:
-        gates = _summed(source, window, RUNS, RUN, True, 0, TILE.wide)
-        ups = _summed(source, window, RUNS, RUN, True, window.K, TILE.wide)
+        gates, ups = _summed(source, window, RUNS, RUN, True), _summed(source, window, RUNS, RUN, True, window.K)
         for i in tl.static_range(RUNS):
             runs += (gated(gates[i], ups[i], GATE),)
     return runs
@@ -209,7 +206,7 @@ def fused_runs(source: Source, window: Window, moments: Moments, STEPS: tl.const
     if STEPS.gate is None:
         given = _summed(source, window, RUNS, RUN, True, 0, TILE.wide)
     else:
-        given = _gated_runs(source, window, STEPS.gate, TILE)
+        given = _gated_runs(source, window, STEPS.gate, RUNS, RUN)
     if STEPS.norm != "none" and moments is None:
         moments = _moments_of_runs(source, window, given, STEPS.norm)
     if RUNS > 2:

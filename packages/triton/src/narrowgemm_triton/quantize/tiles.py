@@ -23,7 +23,7 @@ def scale_tiling(problem: QuantizeProblem) -> Tiling | None:
 class Tile:
     """`rows` by `runs` runs of `run` columns, which a program holds in registers.
 
-    In a `wide` one each thread has 32 adjacent columns, so it rotates an MX block and finds its scale with no shuffle.
+    In a `wide` one each thread has 32 adjacent columns, so an MX block's scale and rotation need no shuffle.
     """
 
     rows: int
@@ -92,8 +92,9 @@ def free_tiles(problem: QuantizeProblem) -> list[Tile]:
         return row_tiles(problem)
     run = max(next((size for size in (1024, 512) if -k % size <= k // 8), 256), _shortest_run(problem))
     large, small = Tile(4096 // run, 1, run, 4), Tile(1024 // run, 1, run, 4)
-    # A rotation's shuffles would otherwise bound it. AMD's gain has not been measured.
-    rotates = (problem.prologue.hadamard or 1) > 8 and problem.prologue.gate is None
-    if rotates and problem.target.name == "sm90" and problem.prologue.residual is None:
+    steps, mxfp4 = problem.prologue, problem.format.name == "mxfp4"
+    if problem.target.name == "sm90" and steps.gate is not None:  # AMD's gains have not been measured
+        large = Tile(2048 // run, 1, run, 4)
+    elif problem.target.name == "sm90" and mxfp4 and steps.residual is None:
         large = Tile(8192 // run, 1, run, 4, wide=True)
     return _by_size(problem, large, small)

@@ -206,7 +206,10 @@ def prefill_operand(
     buffers: BuffersA, held: gl.tuple, SLOT: gl.constexpr, codes: DequantCodes,
     FIRST: gl.constexpr, DEPTH: gl.constexpr, TRAITS: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """DEPTH elements along K of what `read_slot` began, as chunks for `wgmma.start`. Each warpgroup has a slot."""
+    """DEPTH elements along K of what `read_slot` began, as chunks for `wgmma.start`. Each warpgroup has a slot.
+
+    A main loop that loads no scales has `codes` of `()`.
+    """
     chunks: gl.tuple = ()
     if TRAITS.packed:
         for word in gl.static_range(FIRST // WORD_K, (FIRST + DEPTH) // WORD_K):
@@ -216,6 +219,7 @@ def prefill_operand(
                 chunks += chunks_of(pair.reshape([WARPGROUP_ROWS, CHUNK]), TRAITS)
     else:
         tile = buffers.data.index(held).slice(SLOT * WARPGROUP_ROWS, WARPGROUP_ROWS)
-        upcast = upcast_bytes(tile if DEPTH == K_TILE else tile.slice(FIRST, DEPTH, 1), codes.scales, CHUNK, TRAITS)
+        scales = codes.scales if len(codes) > 0 else ()
+        upcast = upcast_bytes(tile if DEPTH == K_TILE else tile.slice(FIRST, DEPTH, 1), scales, CHUNK, TRAITS)
         chunks = chunks_of(upcast.to(gl.uint16, bitcast=True), TRAITS)
     return chunks
