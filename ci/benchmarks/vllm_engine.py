@@ -4,7 +4,7 @@
 
 Each model has a real one's shape and random weights. Each engine has a process of its own, starts from empty compile
 caches, and is timed while the others idle. A ratio is the fastest stock engine's time over ours. Decode is the time of
-one step after 128-token prompts, and prefill that of one prompt; each is a median over calls of `generate`.
+one step after 128-token prompts, and prefill that of one prompt; each is a median over rounds of all engines.
 """
 
 import argparse
@@ -24,7 +24,7 @@ import torch
 from tabulate import tabulate
 
 BATCHES, PROMPTS, STEPS = (1, 16, 128), (600, 1024, 4096), 48
-DECODE_REPETITIONS, PREFILL_REPETITIONS = 3, 7
+ROUNDS, PREFILL_REPETITIONS = 3, 3
 KV_CACHE_BYTES = 4 << 30
 
 
@@ -127,7 +127,7 @@ def milliseconds(llm, batch, prompt, new_tokens, repetitions):
 def step_times(llm):
     times = {}
     for batch in BATCHES:
-        short, long = (milliseconds(llm, batch, 128, count, DECODE_REPETITIONS) for count in (8, 8 + STEPS))
+        short, long = (milliseconds(llm, batch, 128, count, 1) for count in (8, 8 + STEPS))
         times[f"decode {batch}"] = (long - short) / STEPS
     return times | {f"prefill {prompt}": milliseconds(llm, 1, prompt, 1, PREFILL_REPETITIONS) for prompt in PROMPTS}
 
@@ -186,7 +186,11 @@ def rows_of(name, layers, engines):
     """`agreement` is the correlation of an engine's log-probabilities with the first one's."""
     model, starts = MODELS[name], {label: engine.started.result() for label, engine in engines.items()}
     scores = {label: engine.ask(log_probabilities) for label, engine in engines.items()}
-    times = {label: engine.ask(step_times) for label, engine in engines.items()}
+    rounds = [{label: engine.ask(step_times) for label, engine in engines.items()} for _ in range(ROUNDS)]
+    times = {
+        label: {step: statistics.median(each[label][step] for each in rounds) for step in steps}
+        for label, steps in rounds[0].items()
+    }
     for label, own in times.items():
         first = next(iter(model.ours if model.padded and label in model.ours else model.stock))
         row = {"model": name, "layers": layers, "engine": label, "start, s": starts[label]}

@@ -213,7 +213,7 @@ def test_a_decode_launch_asks_for_its_own_clusters(clustered, grid, blocks):
     ],
 )
 def test_splits_use_the_workspace_only_where_no_cluster_of_as_many_fits(tiles, expected):
-    ways = splittings(decode_tiles(A8W4.traits)[0], A8W4.problem(1, 64 * tiles, 16384), A8W4.traits)
+    ways = splittings(decode_tiles(A8W4.traits)[0], A8W4.problem(1, 64 * tiles, 16384))
     assert [(way.splits, way.clustered) for way in ways] == expected
 
 

@@ -1,11 +1,11 @@
 """A formula for each config's time in microseconds. It only has to rank them.
 
 A main loop is as slow as the slowest of its limits: arithmetic, the L2 and memory. Fixed costs come on top. The
-constants were fitted to times on an H100 SXM; docs/hopper.md says how well they choose.
+constants were fitted to times on an H100 SXM and an H200; docs/hopper.md says how well they choose.
 """
 
 from functools import cache
-from itertools import count
+from math import hypot, sqrt
 from typing import NamedTuple
 
 from narrowgemm.backend import GemmProblem
@@ -16,8 +16,7 @@ from .tiles import SHARED_BYTES, stage_bytes
 from .traits import K_TILE, WARPGROUP_ROWS, Traits
 
 _MEMORY_BYTES = 3.0e6  # in a microsecond, for the whole GPU
-_L2_BYTES = 83e3  # in a microsecond, for one SM while all of them load
-_MOST_RESIDENT = 4  # decode blocks that an SM's registers hold
+_L2_BYTES = 100e3  # in a microsecond, for one SM while all of them load
 
 # A cluster lies within one GPC. These sizes fit where an H100 SXM's clusters start a second wave. Its other SMs stand
 # in pairs.
@@ -26,10 +25,11 @@ _H100_SMS = 132
 
 
 class Rates(NamedTuple):
-    """What one K tile of a tile costs an SM: its arithmetic, and its loads from the L2."""
+    """What one K tile of a tile costs an SM: its arithmetic, and its loads from the L2. An SM holds `resident` blocks."""
 
     arithmetic: float
     loads: float
+    resident: int = 1
 
 
 @cache
@@ -42,8 +42,7 @@ def clusters_held(size: int, blocks_per_sm: int, sms: int) -> int:
 
 def _slowest(a: float, b: float, c: float = 0, d: float = 0) -> float:
     """A smooth maximum: limits that nearly meet cost more than the greatest."""
-    combined: float = (a**4 + b**4 + c**4 + d**4) ** 0.25
-    return combined
+    return sqrt(hypot(a * a, b * b, c * c, d * d))
 
 
 def _dequantization(traits: Traits) -> float:
@@ -59,7 +58,11 @@ def rates(tile: DecodeTile | PrefillTile, traits: Traits) -> Rates:
     if isinstance(tile, DecodeTile):
         promotion = 0.00068 * traits.partials * (traits.accumulation == "scaled")
         arithmetic = _dequantization(traits) + tile.columns * (0.00023 * traits.b_bytes + promotion + column_scales)
-        return Rates(arithmetic, stage_bytes(traits, WARPGROUP_ROWS, tile.columns) / _L2_BYTES)
+        size = stage_bytes(traits, WARPGROUP_ROWS, tile.columns)
+        by_registers = 2 if promotion and tile.k_tiles * traits.b_bytes == 8 else 4  # a stage's operands are all held
+        return Rates(
+            arithmetic, size / _L2_BYTES, min(SHARED_BYTES // (tile.stages * tile.k_tiles * size), by_registers)
+        )
     promotion = 0.00066 * traits.partials / tile.k_tiles * (tile.loop != "direct")
     arithmetic = 1.6 * _dequantization(traits) + tile.columns * (0.0017 * traits.b_bytes + promotion + column_scales)
     return Rates(arithmetic, stage_bytes(traits, 2 * WARPGROUP_ROWS, tile.columns) / _L2_BYTES)
@@ -74,18 +77,17 @@ def decode_time(config: Decode, tiles: int, iterations: int, rates: Rates, strea
     tile, splits = config.tile, config.splits
     blocks, cluster = tiles * splits, splits if config.clustered else 1
     k_tiles = ceil_div(iterations, splits) * tile.k_tiles
-    # Blocks to an SM: on average, on the fullest, and at once.
-    mean = blocks / sms
-    most = next(each for each in count(ceil_div(blocks, sms)) if clusters_held(cluster, each, sms) * cluster >= blocks)
-    resident = min(int(SHARED_BYTES / (tile.stages * tile.k_tiles * rates.loads * _L2_BYTES)), _MOST_RESIDENT)
-    waves = ceil_div(most, resident)
+    mean, most = blocks / sms, ceil_div(blocks, sms)  # blocks to an SM: on average, and on the fullest
+    while clusters_held(cluster, most, sms) * cluster < blocks:
+        most += 1
+    waves = ceil_div(most, rates.resident)
 
     # A block waits once in each iteration, and for loads that its stages do not cover.
     alone = 0.78 * rates.arithmetic + (0.33 + 0.35 / tile.stages) / tile.k_tiles
     loop = _slowest(k_tiles * waves * alone, k_tiles * most * rates.arithmetic, k_tiles * mean * rates.loads, streaming)
     # The next kernel's blocks start early only if these leave them half of the room.
-    start = 2 + 1.7 * (waves - 1) + 0.65 * (2 * mean > resident)
-    reduction = 0.13 * splits if config.clustered else 1.9 * (splits > 1)
+    start = 2 + 1.7 * (waves - 1) + 0.3 * (2 * mean > rates.resident)
+    reduction = 0.13 * splits if config.clustered else 1.2 * (splits > 1)
     return start + loop + reduction + 0.013 * most * tile.columns
 
 
@@ -103,6 +105,6 @@ def prefill_time(config: Prefill, tiles: int, iterations: int, rates: Rates, str
     return 3.6 + loop + epilogues + reduction
 
 
-def with_multicast(time: float, config: Prefill) -> float:
+def with_multicast(time: float) -> float:
     """Fewer reads of the L2 leave more power for arithmetic, and a cluster takes longer to start."""
-    return (0.965 if config.split else 0.975) * time + 1.0
+    return 0.978 * time + 0.8

@@ -11,11 +11,11 @@ from narrowgemm_formats import ceil_div
 from . import cost
 from .configs import Config, Decode, DecodeTile, Prefill, PrefillTile
 from .tiles import decode_tiles, prefill_tiles
-from .traits import WARPGROUP_ROWS, Traits
+from .traits import K_TILE, WARPGROUP_ROWS, Traits
 
 LARGEST_CLUSTER = 8
 
-_PREFETCH_BYTES = 5_000_000  # what memory delivers between one kernel's last load and the next one's first
+_PREFETCHED_ELEMENTS = 5_000_000  # about what memory delivers between one kernel's last load and the next one's first
 _MOST_REDUCED = 512  # columns that the last block of a decode tile adds up, over all its partials
 _MOST_SPLITS = 16
 _FEW_TOKENS = 64
@@ -24,7 +24,7 @@ _PROMOTION_K_TILES = 4
 _NARROWEST_MULTICAST = 128  # columns of a tile, and tokens
 
 
-def splittings(tile: DecodeTile, problem: GemmProblem, traits: Traits) -> list[Decode]:
+def splittings(tile: DecodeTile, problem: GemmProblem) -> list[Decode]:
     """K whole, and in as many parts as fill the GPU once, twice and three times. Clusters fill it less fully."""
     tiles, iterations, sms = tile.count(problem), tile.iterations(problem), problem.target.compute_units
     ways = {(1, False)}
@@ -34,11 +34,8 @@ def splittings(tile: DecodeTile, problem: GemmProblem, traits: Traits) -> list[D
         size = next((size for size in sizes if cost.clusters_held(size, fills, sms) >= tiles), 1)
         apart = min(most, _MOST_REDUCED // tile.columns, _MOST_SPLITS)
         ways |= {(size, size > 1), (apart, False) if apart > size else (1, False)}
-    k_tile_bytes = problem.batch * ceil_div(problem.n, WARPGROUP_ROWS) * WARPGROUP_ROWS * traits.a_row_bytes
-    return [
-        Decode(tile, splits, max(1, _PREFETCH_BYTES // (splits * k_tile_bytes)), clustered=clustered)
-        for splits, clustered in sorted(ways)
-    ]
+    k_tiles = _PREFETCHED_ELEMENTS // (problem.batch * ceil_div(problem.n, WARPGROUP_ROWS) * WARPGROUP_ROWS * K_TILE)
+    return [Decode(tile, splits, max(1, k_tiles // splits), clustered=clustered) for splits, clustered in sorted(ways)]
 
 
 def schedules(tile: PrefillTile, problem: GemmProblem) -> list[Prefill]:
@@ -78,7 +75,7 @@ def modelled(problem: GemmProblem, traits: Traits) -> Iterator[tuple[float, Conf
     for tile, rates in _legal_tiles(traits, problem.fast_accum, problem.batch_invariant):
         if isinstance(tile, DecodeTile) and problem.m <= _MOST_DECODE_TOKENS:
             tiles, iterations = tile.count(problem), tile.iterations(problem)
-            for decode in splittings(tile, problem, traits)[:ways]:
+            for decode in splittings(tile, problem)[:ways]:
                 yield cost.decode_time(decode, tiles, iterations, rates, streaming, sms), decode
         elif isinstance(tile, PrefillTile) and (problem.m > _FEW_TOKENS or tile.tokens == _FEW_TOKENS < 2 * problem.m):
             tiles, iterations = tile.count(problem), tile.iterations(problem)
@@ -87,10 +84,8 @@ def modelled(problem: GemmProblem, traits: Traits) -> Iterator[tuple[float, Conf
                 time = cost.prefill_time(prefill, tiles, iterations, rates, streaming, sms)
                 yield time, prefill
                 if multicasts:
-                    yield (
-                        cost.with_multicast(time, prefill),
-                        Prefill(tile, prefill.blocks, prefill.split, multicast=True),
-                    )
+                    paired = Prefill(tile, prefill.blocks, prefill.split, multicast=True)
+                    yield cost.with_multicast(time), paired
 
 
 @dataclass(frozen=True)

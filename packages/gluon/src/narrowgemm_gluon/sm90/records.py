@@ -67,7 +67,9 @@ class HopperGemm(GemmKernel[Config]):
 
     def _rejects_groups(self, problem: GemmProblem) -> str | None:
         scheduler = problem.scheduler
-        if scheduler.grouped and self.traits(problem).columns.per_span:
+        if not scheduler.grouped:
+            return None
+        if self.traits(problem).columns.per_span:
             return "a group's tokens start anywhere, so they cannot share their scales in blocks"
         a = problem.a.data
         ragged = a.rows_aligned and a.shape[2] * a.dtype.itemsize % 16

@@ -2,13 +2,13 @@
 
 import os
 import warnings
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._csv import Line, listed, read_csv
-from ..backend.problems import Problem
+from ..backend.problems import Problem, Signature
 from ..backend.records import AnyKernel
 from .registry import shipped_tables
 
@@ -44,11 +44,15 @@ class Row(NamedTuple):
 COLUMNS = ("version", *Key._fields, "least_m", "m", "config")
 
 
+def _key(kernel: AnyKernel, problem: Problem, signature: Signature) -> Key:
+    return Key(problem.target.name or "", problem.target.compute_units, kernel.name, *signature[:-1])
+
+
 def key_of(kernel: AnyKernel, problem: Problem) -> tuple[Key, int]:
     """The key and M of a problem of a kind that is tuned, in the kernel's layouts."""
-    signature, target = problem.signature, problem.target
+    signature = problem.signature
     assert signature is not None
-    return Key(target.name or "", target.compute_units, kernel.name, *signature[:-1]), signature.m
+    return _key(kernel, problem, signature), signature.m
 
 
 def _row(line: Line) -> Row:
@@ -95,16 +99,14 @@ def indexed(path: Path) -> Mapping[Key, list[Row]]:
     return index
 
 
-def _covering(key: Key, m: int) -> Iterator[Row]:
-    for path in (user_table(), *shipped_tables()):
-        yield from (row for row in indexed(path).get(key, ()) if row.least_m <= m <= row.m)
-
-
 def best_config(kernel: AnyKernel, problem: Any) -> Hashable:
     """A row only picks among the kernel's legal configs, so a stale one can change neither accuracy nor invariance."""
-    configs: list[Hashable] = list(kernel.configs(problem))
-    for row in _covering(*key_of(kernel, problem)) if len(configs) > 1 and problem.signature else ():
-        for config in configs:
-            if str(config) == row.config:
-                return config
+    configs: Sequence[Hashable] = kernel.configs(problem)
+    if len(configs) > 1 and (signature := problem.signature):
+        key = _key(kernel, problem, signature)
+        for path in (user_table(), *shipped_tables()):
+            for row in indexed(path).get(key, ()):
+                for config in configs if row.least_m <= signature.m <= row.m else ():
+                    if str(config) == row.config:
+                        return config
     return configs[0]

@@ -3,6 +3,7 @@
 1. Forked workers describe the calls at every number of tokens, on meta tensors, and find the distinct launches.
 2. They compile those, which fills the compilers' caches on disk. They never touch the GPU.
 3. This process makes one real call for each, which loads it. That also compiles whatever the workers could not.
+   It also has the kernels rank their configs for the smaller numbers of tokens.
 """
 
 import multiprocessing
@@ -12,6 +13,7 @@ import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
 from contextlib import contextmanager
+from itertools import product
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -26,6 +28,8 @@ from .library import Call, program_of
 
 _MOST_WORKERS = 32  # a compiler takes several hundred MB
 _TOKENS_IN_A_TASK = 256
+# Kernels remember how they rank their configs for neighbouring numbers of tokens, and few tokens have the most configs.
+_RANKING_STEP, _RANKED_TOKENS = 8, 512
 _META = torch.device("meta")
 
 
@@ -160,6 +164,9 @@ def compile_for(work: Sequence[Work], max_tokens: int, *, sharers: int = 1, prog
         list(job.launches(1))  # bad arguments raise here, and the workers inherit the imports
     jobs = [job for job in jobs if job.settings.gpu.name is not None and job.settings.backend != "reference"]
     sightings = _compile_apart(jobs, max_tokens, sharers, progress) if jobs else []
+    for job, tokens in product(jobs, range(_RANKING_STEP, min(max_tokens, _RANKED_TOKENS) + 1, _RANKING_STEP)):
+        for call in job.on_meta.calls(tokens):
+            program_of(call, _META, job.settings)
     with torch.no_grad():
         for index, tokens in sorted({(each.job, each.tokens) for each in sightings}):
             jobs[index].real.run(tokens)

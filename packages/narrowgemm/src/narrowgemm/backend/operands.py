@@ -57,8 +57,8 @@ class View(NamedTuple):
     @property
     def rows_aligned(self) -> bool:
         """Whether every row is contiguous and starts on a 16-byte boundary."""
-        steps = [stride * self.dtype.itemsize for stride in self.strides[:-1]]
-        return self.aligned and self.strides[-1] == 1 and all(step % ALIGNMENT == 0 for step in steps)
+        step = math.gcd(*self.strides[:-1]) * self.dtype.itemsize
+        return self.aligned and self.strides[-1] == 1 and step % ALIGNMENT == 0
 
 
 def scale_broadcast(format: Format) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from .. import weight_layouts
 from ..ptx.compat import reinterpret, tma_load
 from ..ptx.fragments import CHUNK, K_TILE, WARPGROUP_ROWS, chunks_of, operand_layout, stacked, unswizzled
-from ..ptx.pdl import prefetch_rows
+from ..ptx.pdl import prefetch_lines, prefetch_rows
 from .dequant import WORD_K, dequantize_word, upcast_bytes
 from .scales import DequantCodes, Scales
 from .scheduler import Tile
@@ -100,12 +100,13 @@ def prefetch_a(
     row_scales = scales.rows.pointer + matrix * scales.rows.matrix_stride
     SCALE_BYTES: gl.constexpr = row_scales.dtype.element_ty.primitive_bitwidth // 8
     if TRAITS.packed:
-        pitch, start, size = 4 * a.tiles.strides[0], first * _STRIP_K_TILE_BYTES, k_tiles * _STRIP_K_TILE_BYTES
-        top, count, end = tile.row // _STRIP_ROWS, gl.cdiv(rows, _STRIP_ROWS), pitch
+        pitch, start = 4 * a.tiles.strides[0], first * _STRIP_K_TILE_BYTES
+        top = data + (matrix * a.matrix_rows + tile.row // _STRIP_ROWS) * pitch + start
+        prefetch_rows(top, pitch, gl.cdiv(rows, _STRIP_ROWS), gl.minimum(k_tiles * _STRIP_K_TILE_BYTES, pitch - start))
     else:
-        pitch, start, size = a.tiles.strides[0], first * K_TILE, k_tiles * K_TILE
-        top, count, end = tile.row, rows, a.tiles.shape[1]
-    prefetch_rows(data + (matrix * a.matrix_rows + top) * pitch + start, pitch, count, gl.minimum(size, end - start))
+        pitch, start = a.tiles.strides[0], first * K_TILE
+        top = data + (matrix * a.matrix_rows + tile.row) * pitch + start
+        prefetch_lines(top, pitch, rows, gl.minimum(k_tiles * K_TILE, a.tiles.shape[1] - start), ROWS)
     if TRAITS.packed_scales.count > 0:
         COUNT: gl.constexpr = TRAITS.packed_scales.count
         SIZE: gl.constexpr = TRAITS.packed_scales.size

@@ -3,8 +3,11 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from .warp import LANES, thread
+
 _PREFETCH = gl.constexpr("{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0")
 _LONGEST_PREFETCH = gl.constexpr(1 << 20)
+_LINE_BYTES = gl.constexpr(128)
 
 
 @gluon.jit
@@ -30,3 +33,12 @@ def prefetch_rows(start: gl.tensor, pitch: gl.tensor, rows: gl.tensor, size: gl.
     size = gl.minimum(size, _LONGEST_PREFETCH).to(gl.int32) & ~15
     sizes = gl.where((row < rows) & (address & 15 == 0), size, 0)
     gl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [address, sizes], gl.int32, False, 1)
+
+
+@gluon.jit
+def prefetch_lines(start: gl.tensor, pitch: gl.tensor, rows: gl.tensor, size: gl.tensor, ROWS: gl.constexpr) -> None:
+    """The same for up to ROWS short rows, a cache line at a time. TMA would keep the first loads waiting behind them."""
+    SHARERS: gl.constexpr = 4 * LANES // ROWS
+    row = start + gl.minimum(thread() // SHARERS, rows - 1).to(gl.int64) * pitch
+    for offset in range(thread() % SHARERS * _LINE_BYTES, size, SHARERS * _LINE_BYTES):
+        gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [row + offset], gl.int32, False, 1)
