@@ -24,6 +24,7 @@ def dense(pair):
         a, tiles = random_operand(pair.a, (m, K), "cuda"), tile.count(pair.problem(m, N, K))
         if tile in prefill_tiles(pair.traits):
             configs = [Prefill(tile, 2), Prefill(tile, 5, tiles)]
+            configs += [Prefill(tile, 4, tiles, multicast=True)] * tile.pairs_up(pair.problem(m, N, K))
         else:
             configs = [Decode(tile, 1, 99), Decode(tile, 2, 1), Decode(tile, 3, 1, clustered=True)]
         for config in configs:

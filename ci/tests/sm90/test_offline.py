@@ -9,6 +9,8 @@ from itertools import product
 import pytest
 import torch
 import triton
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import narrowgemm as ng
 from harness import gemm_problem, quantize_problem, random_operand
@@ -19,6 +21,7 @@ from narrowgemm.backend import View, kernels
 from narrowgemm_formats import FORMATS
 from narrowgemm_gluon.sm90.configs import Decode, DecodeTile, Prefill
 from narrowgemm_gluon.sm90.heuristics import splittings
+from narrowgemm_gluon.sm90.ptx.division import reciprocal
 from narrowgemm_gluon.sm90.records import BACKEND
 from narrowgemm_gluon.sm90.tiles import decode_tiles, prefill_tiles
 
@@ -190,7 +193,45 @@ def test_a_prefill_launch_encodes_its_own_boxes():
     tile = next(tile for tile in prefill_tiles(pair.traits) if tile.columns == 80)
     (launch,) = pair.kernel.plan(pair.problem(1000, 4112, 4096), Prefill(tile, 132)).launches
     boxes = [list(tensor_map.box) for tensor_map in driver_calls(launch).maps]
-    assert boxes[:4] == [[128, 128], [4112 % 128, 128], [80, 128], [1000 % 80, 128]]
+    assert boxes[:4] == [[80, 128], [1000 % 80, 128], [128, 128], [4112 % 128, 128]]
+
+
+def test_a_multicast_launch_pairs_its_blocks_and_halves_their_box():
+    pair = MAIN_PAIRS[1]
+    tile = next(tile for tile in prefill_tiles(pair.traits) if tile.columns == 80)
+    (launch,) = pair.kernel.plan(pair.problem(990, 4096, 4096), Prefill(tile, 132, multicast=True)).launches
+    calls = driver_calls(launch)
+    assert [(launched.grid, launched.cluster) for launched in calls.launches] == [((132, 1, 1), 2)]
+    assert [list(tensor_map.box) for tensor_map in calls.maps[:2]] == [[40, 128], [990 % 80, 128]]
+    ptx = launch.compile("sm90").asm["ptx"]
+    assert re.search(r"prefill_gemm_param_0;.*multicast::cluster", ptx)
+    assert ptx.count("barrier.cluster.wait") == 5, "each of the block's five roles must meet the cluster"
+
+
+@pytest.mark.parametrize(("n", "blocks", "split"), [(4224, 132, 0), (4096, 131, 0), (4096, 132, 133)])
+def test_multicast_that_would_leave_a_block_alone_is_refused(n, blocks, split):
+    config = Prefill(prefill_tiles(A8W4.traits)[1], blocks, split, multicast=True)
+    with pytest.raises(ValueError, match="even numbers"):
+        A8W4.kernel.plan(A8W4.problem(1000, n, 4096), config)
+
+
+@pytest.mark.parametrize("pair", [A8W4, MAIN_PAIRS[1]], ids=str)
+@pytest.mark.parametrize("m", [1, 1000])
+def test_the_parameters_that_are_prefetched_are_the_tensor_maps(pair, m):
+    problem = pair.problem(m, 4096, 4096)
+    (launch,) = pair.kernel.plan(problem, pair.kernel.configs(problem)[0]).launches
+    ptx = launch.compile("sm90").asm["ptx"]
+    assert re.findall(r"map, (\w+_param_\d+);.*prefetch\.tensormap", ptx) == re.findall(r"(\w+_param_\d+)\[128\]", ptx)
+
+
+@given(st.integers(1, 1 << 31) | st.integers(1, 300), st.integers(0, (1 << 31) - 1), st.sampled_from([-1, 0, 1]))
+@settings(derandomize=True, max_examples=300)
+def test_a_reciprocal_divides_exactly(divisor, about, offset):
+    """The PTX's steps, next to a multiple of the divisor and at the largest dividend."""
+    word = reciprocal(divisor)
+    assert word >> 63 == word & 1 == 1
+    for dividend in (min(max(about // divisor * divisor + offset, 0), (1 << 31) - 1), (1 << 31) - 1):
+        assert 2 * dividend * (word >> 32) >> 32 >> ((word & 0xFFFFFFFF) >> 1) == dividend // divisor
 
 
 @pytest.mark.parametrize(("clustered", "grid", "blocks"), [(True, (30, 1, 1), 3), (False, (10, 3, 1), 1)])

@@ -21,8 +21,9 @@ EACH_SPLIT = pytest.mark.parametrize(
     ("m", "config"),
     [
         pytest.param(5, Decode(decode_tiles(A8W4.traits)[0], 4, 4), id="decode"),
-        pytest.param(50, Decode(decode_tiles(A8W4.traits)[3], 3, 4, clustered=True), id="clustered"),
+        pytest.param(50, Decode(decode_tiles(A8W4.traits)[6], 3, 4, clustered=True), id="clustered"),
         pytest.param(300, Prefill(prefill_tiles(A8W4.traits)[0], 132, 48), id="prefill"),
+        pytest.param(300, Prefill(prefill_tiles(A8W4.traits)[0], 132, 48, multicast=True), id="multicast"),
     ],
 )
 

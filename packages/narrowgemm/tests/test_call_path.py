@@ -14,7 +14,7 @@ import narrowgemm as ng
 from narrowgemm._dispatch import cache, torch_internals
 from narrowgemm._dispatch.running import ReadyProgram
 from narrowgemm._ops.library import forget_calls
-from narrowgemm._ops.linear import LinearOptions, linear
+from narrowgemm._ops.linear import LinearOptions, ResidualNorm, linear
 from narrowgemm.backend import Epilogue, GemmProblem, Plan, Target, View, dense_operand, journal, kernels
 
 GATE = ng.Gate("silu", alpha=1.702, beta=1.0, limit=7.0)
@@ -94,6 +94,12 @@ def calls():
     asymmetric, scale = ng.Format(element="int4", scale="float32", block=(1, 32), zero_point=True), torch.tensor([0.02])
     offsets, options = torch.tensor([1, 2]), LinearOptions(ng.Format.of("int8_row"), hadamard=32)
 
+    def normed(x):
+        norm = ResidualNorm(x[0] + 1, x[None] * 2, 1e-5)
+        return torch.cat(
+            [linear(x, w, bias, None, None, LinearOptions(options.activations), norm), norm.residual[0]], 1
+        )
+
     def into(x):
         out = ng.quantize(x * 0, "int8_row")
         return ng.dequantize(ng.quantize(x, "int8_row", out=out))
@@ -108,6 +114,7 @@ def calls():
         "residual": with_residual,
         "into": into,
         "linear": lambda x: linear(x, w, bias, None, None, options),
+        "normed linear": normed,
         "moe": lambda x: ng.moe(x, experts, *routing(x)),
         "moe out": lambda x: ng.moe(x, experts, *routing(x), weight_input=True, out=torch.empty_like(x)),
     }
@@ -279,3 +286,19 @@ import narrowgemm as ng
 assert (ng.gemm(torch.ones(2, 64), ng.quantize(torch.ones(3, 64), "mxfp4")) == 64).all()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_layer_with_a_norm_is_the_fused_quantizer_and_then_the_gemm():
+    x, residual, gain, w = (
+        torch.randn(3, 64),
+        torch.randn(3, 64),
+        torch.randn(64),
+        ng.quantize(torch.randn(8, 64), "mxfp4"),
+    )
+    norm, options = ResidualNorm(gain, residual[None].clone(), 0.5), LinearOptions(ng.Format.of("fp8_row"))
+    a = ng.quantize(x, "fp8_row", norm=ng.Norm(gain, eps=0.5), residual=residual)
+    assert torch.equal(linear(x, w, None, None, None, options, norm), ng.gemm(a, w, out_dtype=x.dtype))
+    assert torch.equal(norm.residual[0], residual)
+    for wrong in (LinearOptions(), options._replace(input_gate=GATE)):
+        with pytest.raises(ValueError, match="norm"):
+            linear(x, w, None, None, None, wrong, norm)

@@ -32,7 +32,7 @@ def _value(node: Node) -> Any:
 
 def _arguments(node: Any) -> dict[str, Any]:
     names = [argument.name for argument in node.target._schema.arguments]
-    return dict.fromkeys(names) | dict(zip(names, node.args, strict=False)) | node.kwargs
+    return dict.fromkeys(names) | dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
 
 
 def _keeps_rows(node: Any) -> bool:

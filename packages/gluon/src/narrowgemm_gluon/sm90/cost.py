@@ -25,7 +25,7 @@ _H100_SMS = 132
 
 
 class Rates(NamedTuple):
-    """What one K tile of a tile costs an SM: its arithmetic, and its loads from the L2. An SM holds `resident` blocks."""
+    """What one K tile of a tile costs an SM: its arithmetic, and its loads from the L2. `resident` blocks fit."""
 
     arithmetic: float
     loads: float

@@ -49,8 +49,9 @@ def persistent_tiles(traits: Traits) -> tuple[PrefillTile, ...]:
     """144 holds nearly all groups that average 128, and two of it those that average 256."""
     if traits.accumulation == "scaled":
         # A consumer that loads each token's scales itself has no registers for a wide tile.
-        wide = () if traits.scales_each_token and not _copies_token_scales(traits) else (96, 144, 160)
-        wide = wide[:2] if traits.swaps else wide  # swapped tiles serve more tokens better
+        # Where tiles can be swapped, those serve more tokens better.
+        narrow_only = traits.scales_each_token and not _copies_token_scales(traits)
+        wide = () if narrow_only else (96, 144) if traits.swaps else (96, 144, 160)
         loops = dict.fromkeys((*_NARROW, 64), "leapfrog" if traits.a_is_direct else "stepwise")
         loops |= dict.fromkeys(wide, "stepwise")
         tiles = [_persistent_tile(traits, width, loop, 1) for width, loop in loops.items()]

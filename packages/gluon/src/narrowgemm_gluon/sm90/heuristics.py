@@ -77,7 +77,7 @@ def modelled(problem: GemmProblem, traits: Traits) -> Iterator[tuple[float, Conf
             tiles, iterations = tile.count(problem), tile.iterations(problem)
             for decode in splittings(tile, problem)[:ways]:
                 yield cost.decode_time(decode, tiles, iterations, rates, streaming, sms), decode
-        elif isinstance(tile, PrefillTile) and (problem.m > _FEW_TOKENS or tile.tokens == _FEW_TOKENS < 2 * problem.m):
+        elif isinstance(tile, PrefillTile) and problem.m > _FEW_TOKENS:
             tiles, iterations = tile.count(problem), tile.iterations(problem)
             multicasts = tile.columns >= _NARROWEST_MULTICAST < problem.m and tile.pairs_up(problem) and sms % 2 == 0
             for prefill in schedules(tile, problem)[:ways]:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ..backend.operands import Operand, dense_operand
 from ..backend.problems import Problem
@@ -89,7 +89,7 @@ def offers(problem: Problem, settings: Settings, *, by_rank: bool = False) -> It
 
     `by_rank` ignores the layouts that the operands are in now.
     """
-    here, elsewhere = _of_kind(kernels(), type(problem), problem.target.name)
+    here, elsewhere = _of_kind(kernels(), cast(type, type(problem)), problem.target.name)
     pinned = (
         settings.kernel if settings.kernel and settings.kernel in [each.name for each in here + elsewhere] else None
     )

@@ -68,7 +68,8 @@ class LinearCall(NamedTuple):
 
     @staticmethod
     def parse_normed(tensors: Any, options: Options) -> "LinearCall":
-        return LinearCall.parse(tensors[:-2], options[:-1])._replace(norm=ResidualNorm(*tensors[-2:], options[-1]))
+        *usual, weight, residual = tensors
+        return LinearCall.parse(usual, options[:-1])._replace(norm=ResidualNorm(weight, residual, options[-1]))
 
     def _quantizing(self, format: Format) -> QuantizeCall:
         gate, hadamard = self.options.input_gate, self.options.hadamard

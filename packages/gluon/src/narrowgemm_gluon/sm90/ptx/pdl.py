@@ -37,7 +37,7 @@ def prefetch_rows(start: gl.tensor, pitch: gl.tensor, rows: gl.tensor, size: gl.
 
 @gluon.jit
 def prefetch_lines(start: gl.tensor, pitch: gl.tensor, rows: gl.tensor, size: gl.tensor, ROWS: gl.constexpr) -> None:
-    """The same for up to ROWS short rows, a cache line at a time. TMA would keep the first loads waiting behind them."""
+    """The same for up to ROWS short rows, a cache line at a time. In TMA, the first loads would queue behind them."""
     SHARERS: gl.constexpr = 4 * LANES // ROWS
     row = start + gl.minimum(thread() // SHARERS, rows - 1).to(gl.int64) * pitch
     for offset in range(thread() % SHARERS * _LINE_BYTES, size, SHARERS * _LINE_BYTES):
