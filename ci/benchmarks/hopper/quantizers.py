@@ -75,7 +75,7 @@ class Quantizer(Job):
 
     def _tolerance(self, case):
         """Against the input for a plain quantizer, and against the unfused result for a fused one."""
-        rounding = {"mxfp4": 0.15}.get(self.mode.activations, 0.07)
+        rounding = 0.15 if ng.Format.of(self.mode.activations).per_byte == 2 else 0.07
         return rounding if case.variant == PLAIN else rounding / 3
 
     def _copies(self, case):
