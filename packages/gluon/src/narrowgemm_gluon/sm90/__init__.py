@@ -5,7 +5,7 @@
     weight_layouts       prepared 4-bit weights
     gate_layouts         any of them with its rows ordered for a gate
     configs, tiles       the tiles and work splits to choose from
-    heuristics           the choice among them
+    heuristics, cost     the choice among them
     grouped              the tiles and the choice for a grouped GEMM
     plan, operands       a problem and a config as launches
     kernels/             the device code: `decode` for few tokens and `prefill` for many
