@@ -302,3 +302,12 @@ def test_a_layer_with_a_norm_is_the_fused_quantizer_and_then_the_gemm():
     for wrong in (LinearOptions(), options._replace(input_gate=GATE)):
         with pytest.raises(ValueError, match="norm"):
             linear(x, w, None, None, None, wrong, norm)
+
+
+@pytest.mark.parametrize(
+    "format", ["int8:float32:1xall:zero_point", "int4:float16:1xall:zero_point", "int8_row", "fp8_tensor"]
+)
+def test_rows_with_no_columns_have_the_scales_and_zero_points_of_zeros(format):
+    empty, zeros = (ng.quantize(torch.zeros(3, k), format) for k in (0, 8))
+    for part in empty.parts.keys() - {"data"}:
+        assert torch.equal(empty.parts[part], zeros.parts[part])

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from narrowgemm_formats import Format
+from narrowgemm_formats import ELEMENTS, Format
 from narrowgemm_reference import Gate
 
 from .._dispatch.program import Program, Step
@@ -172,9 +172,10 @@ def add_quantizer(program: Program, problem: QuantizeProblem, **names: str) -> S
 
 
 def _of_nothing(call: QuantizeCall) -> Results:
-    """Every scale is that of a group of zeros."""
+    """Every scale and zero point is that of a group of zeros."""
     results = [call.x.new_empty(size=shape, dtype=dtype) for shape, dtype in call.check().values()]
-    for part, value in zip(results[1:], (call.format.scale != "e8m0", 0), strict=False):
+    least = -ELEMENTS[call.format.element].largest - 1
+    for part, value in zip(results[1:], (call.format.scale != "e8m0", least), strict=False):
         part.copy_(torch.ones(()) * value)
     return results
 
