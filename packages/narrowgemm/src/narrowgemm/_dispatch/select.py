@@ -89,7 +89,7 @@ def offers(problem: Problem, settings: Settings, *, by_rank: bool = False) -> It
 
     `by_rank` ignores the layouts that the operands are in now.
     """
-    here, elsewhere = _of_kind(kernels(), cast(type, type(problem)), problem.target.name)
+    here, elsewhere = _of_kind(tuple(kernels()), cast(type, type(problem)), problem.target.name)
     pinned = (
         settings.kernel if settings.kernel and settings.kernel in [each.name for each in here + elsewhere] else None
     )
