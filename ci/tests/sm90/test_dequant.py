@@ -12,6 +12,7 @@ pytestmark = pytest.mark.hopper
 
 ROWS = 4 * STRIP_ROWS
 WORDS = 4  # of one thread in a packing unit, one for each 32 along K
+UNUSED = torch.full((ROWS, 1), -1)
 
 
 def every_code():
@@ -27,8 +28,8 @@ def prepared(pair, w):
     return w
 
 
-def dequantized(traits, w, extras):
-    """`extras` is [row, entry], and its entries share K evenly. The result is [row, K]."""
+def dequantized(traits, w, scales=UNUSED, zero_points=UNUSED):
+    """Both are [row, entry], and their entries share K evenly. The result is [row, K]."""
     from narrowgemm_gluon.sm90.kernels.dequant import _program
 
     # [strip, half unit, row, thread, block] to [row, word, thread]
@@ -36,8 +37,8 @@ def dequantized(traits, w, extras):
     dtype = torch.float8_e4m3fn if traits.b_bytes == 1 else getattr(torch, traits.b_type)
     values = []
     for word in range(WORDS):
-        extra = extras[:, word * extras.shape[1] // WORDS, None]
-        registers = run_inline(_program(traits, word), 2 * traits.b_bytes, [words[:, word], extra])
+        extras = [each[:, word * each.shape[1] // WORDS, None] for each in (scales, zero_points)]
+        registers = run_inline(_program(traits, word), 2 * traits.b_bytes, [words[:, word], *extras])
         # In wgmma's operand A, the quad's threads follow one another along K, and then their registers do.
         values += [unpacked(register, dtype).flatten(1) for register in registers]
     return torch.cat(values, 1) * traits.accumulator_factor
@@ -89,7 +90,7 @@ def test_nvfp4_under_every_scale(pair):
 )
 def test_int4_before_its_scales(pair):
     plain = int4(pair.w, torch.ones(ng.Format.of(pair.w).scale_shape((ROWS, PACKED_K))))
-    values = dequantized(pair.traits, prepared(pair, plain), torch.full((ROWS, 1), -1))
+    values = dequantized(pair.traits, prepared(pair, plain))
     assert torch.equal(values, ng.dequantize(plain, torch.float64))
 
 
@@ -98,7 +99,7 @@ def test_int4_less_every_zero_point(dtype):
     pair = Pair("a16_int4_grouped", dtype, "int4:float32:1x32:zero_point")
     zero_point = (torch.arange(ROWS)[:, None] + 50 * torch.arange(4)).to(torch.int8)
     plain = int4(pair.w, torch.ones(ROWS, 4), zero_point=zero_point)
-    values = dequantized(pair.traits, prepared(pair, plain), zero_point.to(dtype).view(torch.uint16))
+    values = dequantized(pair.traits, prepared(pair, plain), zero_points=zero_point.to(dtype).view(torch.uint16))
     assert torch.equal(values, ng.dequantize(plain, torch.float64))
 
 
