@@ -272,7 +272,9 @@ def test_every_kernel_declines_a_feature_that_it_has_not_declared(target):
     }
     gemms = [kernel for kernel in kernels() if kernel.problem_type is GemmProblem]
     assert any(kernel.declines(problem) is None and kernel.rank >= 100 for kernel in gemms)
-    assert {kernel.declines(replace(problem, low_rank=32)) for kernel in gemms} == {"it does not implement low_rank"}
+    for kernel in gemms:
+        reason = "it does not implement low_rank" if kernel.target in (None, target) else f"it runs on {kernel.target}"
+        assert kernel.declines(replace(problem, low_rank=32)) == reason
 
 
 def test_the_library_works_without_torchs_private_names():
