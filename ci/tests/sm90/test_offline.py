@@ -205,7 +205,11 @@ def test_a_multicast_launch_pairs_its_blocks_and_halves_their_box():
     assert [list(tensor_map.box) for tensor_map in calls.maps[:2]] == [[40, 128], [990 % 80, 128]]
     ptx = launch.compile("sm90").asm["ptx"]
     assert re.search(r"prefill_gemm_param_0;.*multicast::cluster", ptx)
-    assert ptx.count("barrier.cluster.wait") == 5, "each of the block's five roles must meet the cluster"
+    # Four roles start from a table of branches, whose last entry ends the kernel. Roles that are alike may share code.
+    *labels, _ = re.findall(r"\$\w+", re.search(r"\.branchtargets(.*?);", ptx, re.DOTALL)[1])
+    starts = [ptx.split(f"\n{label}:")[1].split("\n$L__BB")[0] for label in labels]
+    assert [start.count("barrier.cluster.wait") for start in starts] == [1] * 4, "each role must meet the cluster"
+    assert ptx.count("barrier.cluster.wait") == 1 + len(set(labels)), "so must the first consumer"
 
 
 @pytest.mark.parametrize(("n", "blocks", "split"), [(4224, 132, 0), (4096, 131, 0), (4096, 132, 133)])
