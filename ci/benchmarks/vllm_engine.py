@@ -4,7 +4,8 @@
 
 Each model has a real one's shape and random weights. Each engine has a process of its own, starts from empty compile
 caches, and is timed while the others idle. A ratio is the fastest stock engine's time over ours. Decode is the time of
-one step after 128-token prompts, and prefill that of one prompt; each is a median over rounds of all engines.
+one step after 128-token prompts, and prefill that of one prompt; each is a median over rounds of all engines. A server
+seldom meets the same length twice, so prefill is also timed at new lengths of just over 1024 tokens.
 """
 
 import argparse
@@ -15,8 +16,10 @@ import os
 import statistics
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +27,7 @@ import torch
 from tabulate import tabulate
 
 BATCHES, PROMPTS, STEPS = (1, 16, 128), (600, 1024, 4096), 48
-ROUNDS, PREFILL_REPETITIONS = 3, 3
+ROUNDS, PREFILL_REPETITIONS = 3, 5
 KV_CACHE_BYTES = 4 << 30
 
 
@@ -82,10 +85,17 @@ MODELS = {
 }
 
 
+_drawn = Counter()  # tensors, by their shapes
+
+
 @torch.no_grad()
 def draw(tensor, name):
-    """vLLM's own dummies are near zero, which saves the GPU power and sends every token to the same experts."""
-    torch.manual_seed(tensor.numel())
+    """vLLM's own dummies are near zero, which saves the GPU power and sends every token to the same experts.
+
+    Every engine gets the same weights, and each of its layers gets different ones.
+    """
+    _drawn[tensor.shape] += 1
+    torch.manual_seed(hash((*tensor.shape, _drawn[tensor.shape])))
     if tensor.dtype == torch.uint8:
         tensor.random_(*((119, 122) if "scale" in name else (0, 256)))
     elif "scale" in name:
@@ -124,12 +134,14 @@ def milliseconds(llm, batch, prompt, new_tokens, repetitions):
     return statistics.median(times)
 
 
-def step_times(llm):
+def step_times(llm, turn):
     times = {}
     for batch in BATCHES:
         short, long = (milliseconds(llm, batch, 128, count, 1) for count in (8, 8 + STEPS))
         times[f"decode {batch}"] = (long - short) / STEPS
-    return times | {f"prefill {prompt}": milliseconds(llm, 1, prompt, 1, PREFILL_REPETITIONS) for prompt in PROMPTS}
+    times |= {f"prefill {prompt}": milliseconds(llm, 1, prompt, 1, PREFILL_REPETITIONS) for prompt in PROMPTS}
+    new = [PROMPTS[1] + 1 + turn + ROUNDS * each for each in range(PREFILL_REPETITIONS)]
+    return times | {"prefill new": statistics.median(milliseconds(llm, 1, prompt, 1, 1) for prompt in new)}
 
 
 def log_probabilities(llm):
@@ -186,7 +198,8 @@ def rows_of(name, layers, engines):
     """`agreement` is the correlation of an engine's log-probabilities with the first one's."""
     model, starts = MODELS[name], {label: engine.started.result() for label, engine in engines.items()}
     scores = {label: engine.ask(log_probabilities) for label, engine in engines.items()}
-    rounds = [{label: engine.ask(step_times) for label, engine in engines.items()} for _ in range(ROUNDS)]
+    turns = [partial(step_times, turn=turn) for turn in range(ROUNDS)]
+    rounds = [{label: engine.ask(turn) for label, engine in engines.items()} for turn in turns]
     times = {
         label: {step: statistics.median(each[label][step] for each in rounds) for step in steps}
         for label, steps in rounds[0].items()
