@@ -57,6 +57,15 @@ def test_aiters_preshuffled_gemms_are_called_with_its_layouts(gpu, command, monk
     assert (status, "AITER preshuffled" in out, "AITER preshuffled refuses" in errors) == (0, True, False)
 
 
+@pytest.mark.parametrize(
+    "flags", ["-a fp8_row -w mxfp4 -m 3", "-a int4_group128 -w int4_group128 -m 32 --top-k 1"], ids=["grouped", "layer"]
+)
+def test_right_experts_are_not_called_wrong(gpu, command, flags):
+    """Each timed call has a routing of its own, and 4-bit activations magnify any rounding in the check."""
+    status, _, errors = command(f"bench {flags} -n 32 -k 64 --experts 9 --no-peers --target SM90 --backend Gluon")
+    assert status == 0, errors
+
+
 def test_a_wrong_result_gets_no_time(gpu, command):
     gpu.faults["guess"] = lambda work, tensors: (work(tensors), tensors["out"][6:].zero_())
     status, out, errors = command(f"{BENCH} -m 1 7")

@@ -69,7 +69,7 @@ def _static_scale(kind: object) -> dict[str, float]:
 
 
 def _rounded(x: torch.Tensor, kind: object) -> torch.Tensor:
-    return values_of(quantized(x, kind, **_static_scale(kind)), x.dtype) if isinstance(kind, Format | str) else x
+    return values_of(quantized(x, kind, **_static_scale(kind)) if isinstance(kind, Format | str) else x)
 
 
 class LayerWeights:
@@ -98,14 +98,17 @@ class LayerWeights:
 
     @cached_property
     def _values(self) -> list[torch.Tensor]:
-        return [values_of(w, torch.bfloat16) for w in (self.gate_up, self.down)]
+        return [values_of(w) for w in (self.gate_up, self.down)]
 
     def expected(self, x: torch.Tensor, routing: Routing, first: object = None, second: object = None) -> torch.Tensor:
-        """The layer's output, with each GEMM's input quantized if a format is given for it."""
-        out, a = torch.zeros_like(x, dtype=torch.float32), _rounded(x, first).bfloat16()
+        """The layer's output, with each GEMM's input quantized if a format is given for it.
+
+        It rounds only where the layer does, since the second quantizer turns a small difference into whole steps.
+        """
+        out, a = torch.zeros_like(x, dtype=torch.float32), _rounded(x, first)
         for source, (gate_up, down) in enumerate(zip(*self._values, strict=True)):
-            gate, up = (a @ gate_up.T).float().chunk(2, -1)
-            hidden = _rounded((torch.nn.functional.silu(gate) * up).bfloat16(), second)
+            gate, up = (a @ gate_up.T).to(x.dtype).float().chunk(2, -1)
+            hidden = _rounded((torch.nn.functional.silu(gate) * up).to(x.dtype), second)
             share = (routing.weights * (self._source[routing.ids] == source)).sum(1, keepdim=True)
             out.addcmul_(share, hidden @ down.T)
         return out

@@ -10,15 +10,17 @@ from .cases import OPTIONS, Case, Overrides, gather
 
 def _size(text: str) -> int:
     if not (text.isdecimal() and 0 < int(text) < 2**31):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {2**31 - 1}")
+        advice = "; separate sizes by spaces, and name files before the flags" * (not text.lstrip("-").isdecimal())
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {2**31 - 1}{advice}")
     return int(text)
 
 
 def _backend(text: str) -> str:
     names = sorted({kernel.backend for kernel in kernels()} - {"reference"})
-    if text not in names:
-        raise argparse.ArgumentTypeError(f"{text!r} is not installed; use one of {', '.join(names)}")
-    return text
+    matching = [name for name in names if name.lower() == text.lower()]
+    if not matching:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an installed GPU back end; use one of {', '.join(names)}")
+    return matching[0]
 
 
 def add_case_flags(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +37,8 @@ def add_case_flags(parser: argparse.ArgumentParser) -> None:
         add(f"--{name.replace('_', '-')}", action="store_true", help=meaning)
     add("--backend", type=_backend, help="force one back end, such as triton, gluon or flydsl")
     add("--preshuffle", action=argparse.BooleanOptionalAction, default=True, help="prepare weights (the default)")
-    add("--target", choices=list(COMPUTE_UNITS), help="an AMD one whose GPU is absent is emulated: checked, not timed")
+    emulated = "an AMD one whose GPU is absent is emulated: checked, not timed"
+    add("--target", type=str.lower, choices=list(COMPUTE_UNITS), help=emulated)
 
 
 def cases_from(flags: argparse.Namespace) -> list[Case]:

@@ -133,7 +133,13 @@ class Gemm(Workload):
 
     def tensors(self, copy: int) -> tuple[Tensors, Tensors]:
         w = self.weight.copy(self.choice.problem.w.layout, copy)
-        return self._inputs | _named("w", w) | self._indices(copy), {"out": self.out}
+        out = self._unchecked if self._ids and copy % len(self._ids) else self.out
+        return self._inputs | _named("w", w) | self._indices(copy), {"out": out}
+
+    @cached_property
+    def _unchecked(self) -> torch.Tensor:
+        """The output of every routing but the first, since each has its own result."""
+        return torch.empty_like(self.out)
 
     def _parts(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
         """Of the output, or the activations that give it, few enough at a time to check in float64."""
