@@ -28,6 +28,10 @@ def read(tmp_path, content, given=FORMATS, name="shapes.csv"):
         "layer,m,n,k\ntotal,16,2112,7168\no,1000,4096,4096\nSum,1016,,\n",
         'm,n,k\n#4,32,32\n16,2112,7168\n# next, "the big one\n1000,4096,4096\nTotal,6208,11264\n',
         "l,m,n,k\nq,16,2112,7168\nSubtotal,16,2112,7168\no,1000,4096,4096\nSubtotal,1000,4096,4096\nTotal,1016,6208,11264",
+        "m,n,k\n1.600E+01,2.112E+03,7168\n1.000E+03,4096,4096\n",
+        "| m | n | k |\n|--:|---|:-:|\n| 16 | 2112 | 7168 |\n| 1000 | 4096 | 4096 |\n",
+        "# columns: layer, m, n, k\n\nk;n;m\n7168;2112;16\n4096;4096;1000\n",
+        "# m,n,k\n16,2112,7168\nm,n,k\n1000,4096,4096\n",
         "```csv\nm,n,k\n16,2112,7168\n1000,4096,4096\n```\n",
         "sep=;\nm;n;k\r16;2112;7168\r1000;4096;4096\r16;2112;7168\r",
         "m,n,k,note\n16,2112,7168,größe\nm,n,k,note\n1000,4096,4096,\n".encode("cp1252"),
@@ -47,6 +51,9 @@ def test_a_file_as_people_save_it_gives_the_clean_files_cases(tmp_path, content)
         ("m\tn\tk\n1.000\t32\t32\n", "may be 1 or 1000"),
         ("m,n,k,M\n1,2,4,8\n", "names the column m twice"),
         ("m,n,k\n3.28E+04,32,32\n", "line 2: m is '3.28E.*in digits"),
+        ("m,n,k\n1.65E+01,32,32\n", "line 2: m is '1.65E.*in digits"),
+        ("m,k\n1,32\n", "line 2: the file has no column n"),
+        ("m,n,k,experts,top_k\n1,33,32,4,2\n", "line 2: n is 33"),
         ("m,n,k\n", "no rows"),
         ("m,n,k\n1,2,4\n#REF!,2,4\n#N/A,2,4\n", "(?s)line 3: m is '#REF!'.*line 4: m is '#N/A'"),
         ("m,n,k,top_k\n1,32,32,2\n", "line 2: top_k is 2, but there are no experts"),
@@ -60,6 +67,38 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
         read(tmp_path, content)
 
 
+def test_a_layers_columns_and_options_are_read_as_people_spell_them(tmp_path, capsys):
+    cases = read(tmp_path, "Model,M,N,K,Experts,TopK,Options\nq,1E+00,32,64,8,2,Fast-Accum; --batch-invariant\n")
+    assert cases == [Case("fp8_row", "mxfp4", 1, 32, 64, 1, ("fast_accum", "batch_invariant"), 8, 2)]
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("column", "meant"),
+    [("num_experts", "experts"), ("num_experts_per_tok", "top_k"), ("Batch size", "batch"), ("fast_accum", "options")],
+)
+def test_a_column_that_looks_like_one_of_ours_is_named_as_unread(tmp_path, capsys, column, meant):
+    assert read(tmp_path, f"m,n,k,{column}\n16,2112,7168,8\n") == CLEAN[:1]
+    assert capsys.readouterr().err.endswith(f"is not read; if it should count, use a column named {meant}\n")
+
+
+def test_flags_can_take_the_place_of_every_size(tmp_path):
+    given = Overrides({"m": [16], "n": [2112], "k": [7168]})
+    assert read(tmp_path, "Our modes\nactivations;weights\nfp8_row;mxfp4\n", given) == CLEAN[:1]
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (Overrides(activations="fp8_row", weights="int4:float16:1x33"), "weights is 'int4:float16:1x33': .*16"),
+        (Overrides(activations="fp8_row", options=("hadamard",), quantize=True), "line 2: k is 48, .* blocks of 32"),
+    ],
+)
+def test_a_flag_that_does_not_fit_is_refused_with_its_cause(tmp_path, given, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, "m,n,k\n1,32,48\n", given)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "formats"),
     [
@@ -70,7 +109,7 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
         ),
         ("a8w8_untuned_gemm.csv", "M,N,K,q_dtype_w\n16,2112,7168,torch.int8\n", ("int8_row", "int8_row")),
         ("a8w8_blockscale_untuned_gemm.csv", "M,N,K\n16,2112,7168\n", ("fp8_group128", "fp8_block128")),
-        ("a4w4_blockscale_tuned_gemm.csv", "cu_num,M,N,K\n256,16,2112,7168\n", ("mxfp4", "mxfp4")),
+        ("A4W4_Blockscale_tuned_gemm.CSV", "cu_num,M,N,K\n256,16,2112,7168\n", ("mxfp4", "mxfp4")),
     ],
 )
 def test_aiters_tables_name_their_formats(tmp_path, name, content, formats):

@@ -179,6 +179,19 @@ def test_a_stale_row_is_tuned_anew(gpu, command, table):
     assert stored(table) == {4: "new"}
 
 
+def test_a_row_that_was_pasted_with_no_break_spaces_is_used(gpu, command, table):
+    gpu.costs = {"guess": 10.0, "very fast": 5.0}
+    command(f"{TUNE} -m 4")
+    table.write_bytes(table.read_bytes().replace(b" ", "\xa0".encode()))
+    store.forget_choices()
+    assert dispatched(4) == "very fast"
+
+
+def test_it_names_no_table_when_it_stored_nothing(gpu, command):
+    status, out, _ = command("tune -a fp8_row -w fp8_row -m 1 -n 32 -k 13 --backend gluon")
+    assert (status, out.splitlines()[-1]) == (2, "Nothing was stored.")
+
+
 def test_a_failed_write_leaves_the_table_whole(gpu, command, table, monkeypatch):
     def full_disk(descriptor):
         raise OSError("No space left on device")

@@ -18,6 +18,7 @@ _LARGEST_NUMBER = 2**31 - 1
 _MOST_NAMED = 10
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/A|#{3,}")
+_RULE = re.compile(r"(---+|:-+:?|-+:)?")  # the cells under a Markdown table's header
 _NUMBERED = re.compile(r"#\s?\d+\b")
 _USUAL_GROUPING = {",": ",", ";": "."}  # spreadsheets separate by semicolons where the comma is the decimal mark
 
@@ -31,9 +32,12 @@ class Line:
     separator: str = ","
 
     def text(self, column: str) -> str:
-        return self.cells.get(column, "")
+        """Any run of white space reads as one space, so that a pasted no-break space changes nothing."""
+        return " ".join(self.cells.get(column, "").split())
 
     def whole(self, column: str, least: int = 1) -> int:
+        if column not in self.cells:
+            raise ValueError(f"the file has no column {column}")
         text = self.text(column)
         readings = _whole_readings(text)
         values = set(readings.values())
@@ -54,8 +58,10 @@ def _whole_readings(text: str) -> dict[str, int]:
         grouped = rf"[1-9]\d{{0,2}}(?:[{grouping}'\u2019\s]\d{{3}}){{1,5}}"
         if found := re.fullmatch(rf"['+]?(\d{{1,18}}|{grouped})(?:[{mark}]0*)?", text):
             readings[mark] = int(re.sub(r"\D", "", found[1]))
-    if (found := re.fullmatch(r"(\d)[.,](\d+)E\+(\d\d?)", text, re.IGNORECASE)) and len(found[2]) == int(found[3]):
-        readings["E"] = int(found[1] + found[2])  # with fewer digits, a spreadsheet may have rounded it
+    if found := re.fullmatch(r"(\d)(?:[.,](\d+))?E\+(\d\d?)", text, re.IGNORECASE):
+        digits, places = found[1] + (found[2] or ""), 1 + int(found[3])
+        if len(digits) >= places and not digits[places:].strip("0"):  # with fewer, a spreadsheet may have rounded it
+            readings["E"] = int(digits[:places])
     return readings
 
 
@@ -82,24 +88,39 @@ def _names(cells: list[str]) -> list[str]:
     return [re.sub(r"[\s-]+", "_", cell.lower().lstrip("#\ufeff ")) for cell in cells]
 
 
-class _File:
-    """The records under the first line that names all of `required`. The columns in `numeric` hold no labels."""
+def _table(lines: list[str], is_header: Callable[[set[str]], bool]) -> tuple[str, list[_Record]] | None:
+    """The separator, and the records from the header on. A comment is the header unless another comes next."""
+    for separator in _SEPARATORS:
+        records = _records(lines, separator)
+        for header in records:
+            if is_header(set(_names(header.cells))):
+                end = header.number - 1
+                while end < len(lines) and lines[end].lstrip()[:1] in ("#", ""):
+                    end += 1
+                if end >= header.number and _table(lines[end : end + 1], is_header):
+                    return _table(["\n"] * end + lines[end:], is_header)
+                return separator, [header, *records]
+    return None
 
-    def __init__(self, path: Path, required: Collection[str], numeric: Collection[str] = ()) -> None:
+
+class _File:
+    """The records under the header, as `read_csv` finds it. The columns in `numeric` hold no labels."""
+
+    def __init__(
+        self, path: Path, required: Collection[str], numeric: Collection[str] = (), textual: Collection[str] = ()
+    ) -> None:
         self.lines = list(io.StringIO(path.read_bytes().decode("utf-8", "surrogateescape"), newline=""))
         self._numeric = {*required, *numeric}
         unmarked = [line.removeprefix("\ufeff") for line in self.lines]
-        for self.separator in _SEPARATORS:
-            records = _records(unmarked, self.separator)
-            for record in records:
-                self.names = _names(record.cells)
-                if set(required) <= set(self.names):
-                    if twice := [name for name, count in Counter(self.names).items() if name and count > 1]:
-                        raise ValueError(f"line {record.number} names the column {twice[0]} twice")
-                    self._records = list(records)
-                    return
-        columns = ", ".join(required)
-        raise ValueError(f"no line names the columns {columns}; add such a line, and save it as CSV in UTF-8")
+        known = (*required, *numeric, *textual)
+        table = _table(unmarked, lambda names: names.issuperset(required) and not names.isdisjoint(known))
+        if table is None:
+            columns = f"the columns {', '.join(required)}" if required else f"any of the columns {', '.join(known)}"
+            raise ValueError(f"no line names {columns}; add such a line, and save it as CSV in UTF-8")
+        self.separator, (header, *self._records) = table
+        self.names = _names(header.cells)
+        if twice := [name for name, count in Counter(self.names).items() if name and count > 1]:
+            raise ValueError(f"line {header.number} names the column {twice[0]} twice")
 
     def padded(self, record: _Record) -> list[str]:
         return record.cells + [""] * (len(self.names) - len(record.cells))
@@ -119,7 +140,8 @@ class _File:
         columns = [name for name in self.names if name in self._numeric]
         total, subtotal = Counter[str](), Counter[str]()
         for record in self._records:
-            if not any(record.cells) or self._is_comment(record.cells) or _names(record.cells) == self.names:
+            blank = all(map(_RULE.fullmatch, record.cells))
+            if blank or self._is_comment(record.cells) or _names(record.cells) == self.names:
                 continue
             line, numbers = self.line(record), Counter[str]()
             for name in columns:
@@ -144,17 +166,22 @@ class _File:
 
 
 def read_csv(
-    path: Path, required: Collection[str], parse: Callable[[Line], Value], numeric: Collection[str] = ()
+    path: Path,
+    required: Collection[str],
+    parse: Callable[[Line], Value],
+    numeric: Collection[str] = (),
+    textual: Collection[str] = (),
 ) -> tuple[list[Value], list[str]]:
     """What `parse` makes of each row, and a complaint for each row that it refuses.
 
-    Titles, empty rows, comments, rows of totals and repeats of the header are passed over. `numeric` names the columns
-    of numbers that are not `required`.
+    Titles, empty rows, comments, rows of totals and repeats of the header are passed over. `numeric` and `textual`
+    name the other columns that `parse` reads. The header is the first line that names all of `required` or, if nothing
+    is required, any of those.
     """
     try:
         if path.stat().st_size > _LARGEST_BYTES:
             raise ValueError(f"it is over {_LARGEST_BYTES // 10**6} MB, too large for a table")
-        file = _File(path, required, numeric)
+        file = _File(path, required, numeric, textual)
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error}") from None
     values, complaints = [], []

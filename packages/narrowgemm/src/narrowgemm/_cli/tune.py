@@ -94,6 +94,8 @@ def run(flags: argparse.Namespace) -> None:
     print(f"{machine.name}: " + ", ".join(f"{count} {what}" for what, count in tally.items()))
     if not machine.timed:
         print("The emulator has no clock, so nothing was timed or stored.")
+    elif not store.path.exists():
+        print("Nothing was stored.")
     elif store.path == user_table().resolve():
         print(f"The table is {store.path}. Programs read it from their next start.")
     else:

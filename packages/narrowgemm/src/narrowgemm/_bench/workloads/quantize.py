@@ -14,7 +14,7 @@ from ..._dispatch.settings import current_settings
 from ..._ops.quantize import quantize_call
 from ..._tensor.dtypes import as_bytes
 from ...testing import check_quantized
-from ..cases import Case
+from ..cases import HADAMARD, Case
 from ..checks import gaussian
 from ..experts import GATE
 from ..machine import Machine
@@ -22,7 +22,6 @@ from ..timing import Call
 from .base import Tensors, Workload
 
 _DISTINCT_ROWS = 383  # a prime, so that no tile's height hides a misplaced row
-_HADAMARD = 32
 _GLOBAL_SCALE = 2.0**-8
 
 
@@ -35,7 +34,7 @@ class Quantize(Workload):
         self._order = torch.arange(case.m, device=device) % self._distinct
         shape = (*[case.batch] * (case.batch > 1), self._distinct, case.k * (2 if "gate" in case.options else 1))
         x, gain = gaussian(shape, device, seed=1).index_select(-2, self._order), 1 + gaussian([case.k], device, 2) / 8
-        steps = {"norm": ng.Norm(gain), "gate": GATE, "multiplier": gain, "hadamard": _HADAMARD}
+        steps = {"norm": ng.Norm(gain), "gate": GATE, "multiplier": gain, "hadamard": HADAMARD}
         self._steps: dict[str, Any] = {name: step for name, step in steps.items() if name in case.options}
         self._steps["global_scale"] = torch.tensor([_GLOBAL_SCALE], device=device) if self.format.global_scale else None
         self._call = quantize_call(
