@@ -50,8 +50,20 @@ def test_a_broken_example_fails_at_its_line(tmp_path):
     assert failure.traceback[-1].lineno + 1 == 9
 
 
-@pytest.mark.parametrize("page", PAGES, ids=page_name)
-def test_a_pages_links_lead_to_files(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    links = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def without_examples(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def leads_somewhere(page, link):
+    name, _, anchor = link.partition("#")
+    target = page.parent / name if name else page
+    if not anchor or target.suffix != ".md" or not target.exists():
+        return target.exists()
+    headings = re.findall(r"^#+ (.+)", without_examples(target), re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "shapes" / "README.md"], ids=page_name)
+def test_a_pages_links_lead_to_files_and_headings(page):
+    links = re.findall(r"\]\((?!\w+:)([^)]+)", re.sub(r"`[^`]*`", "", without_examples(page)))
+    assert [link for link in links if not leads_somewhere(page, link)] == []
