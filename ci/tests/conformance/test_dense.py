@@ -121,9 +121,14 @@ def test_batches_have_a_bias_each_and_may_share_the_activations(machine, subject
 
 @each_kernel(where=lambda usage: usage.a == usage.w == "int8_row", exhaustive=True)
 def test_the_raw_int8_product_reads_minus_128(machine, subject):
-    a, w = subject.plain()
+    """A kernel that sums in floats declines it."""
+    (a, w), problem = subject.plain(), subject.usage.problem(machine.target)
     a.data[0], w.data[0] = -128, -128
-    assert subject.run(a, w, out_dtype=torch.int32)[0, 0] == 128 * 128 * K
+    if subject.kernel.accumulator(problem, subject.kernel.configs(problem)[0]) == "int32":
+        assert subject.run(a, w, out_dtype=torch.int32)[0, 0] == 128 * 128 * K
+    else:
+        with pytest.raises(ValueError, match="no installed kernel serves"):
+            subject.run(a, w, out_dtype=torch.int32)
 
 
 @each_kernel(needs=["batch_invariant"], where=has_own_rows, exhaustive=True)
