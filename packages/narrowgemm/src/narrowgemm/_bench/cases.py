@@ -96,7 +96,7 @@ def kind_named(role: str, text: str, floats: bool) -> str:
     try:
         return name if floats and name in FLOATS else Format.of(name).name
     except ValueError as error:
-        if re.fullmatch(r"\w+:\w+:\d+x\d+(:zero_point)?", name):
+        if re.fullmatch(r"\w+:\w+:(\d+|all)x(\d+|all)(:zero_point)?", name):
             raise ValueError(f"{role} is {text!r}: {error}") from None
         if not text:
             raise ValueError(f"no format is given for the {role}; use --{role}, or a column of that name") from None
