@@ -47,6 +47,7 @@ def test_a_file_as_people_save_it_gives_the_clean_files_cases(tmp_path, content)
         ("m,n,k\n16,2112,7168\n\nx,1,2\n4,0,32\n", r"(?s)line 4: m is 'x'.*line 5: n is '0'"),
         ("m,n,k\n16,2112\n", "line 2: k is empty"),
         ("m,n,k\n16,2,112,7168\n", "line 2: it has 4 cells"),
+        ("m,n,k,note\n16,2,048,7168\n", "line 2: 2,048 fills two cells"),
         ("m,n,k\n16,32,33\n", "line 2: .*K"),
         ("m\tn\tk\n1.000\t32\t32\n", "may be 1 or 1000"),
         ("m,n,k,M\n1,2,4,8\n", "names the column m twice"),

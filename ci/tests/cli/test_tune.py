@@ -179,10 +179,11 @@ def test_a_stale_row_is_tuned_anew(gpu, command, table):
     assert stored(table) == {4: "new"}
 
 
-def test_a_row_that_was_pasted_with_no_break_spaces_is_used(gpu, command, table):
+@pytest.mark.parametrize("retyped", [lambda text: text.replace(" ", "\xa0"), str.upper], ids=["spaces", "capitals"])
+def test_a_row_that_was_pasted_or_retyped_is_used(gpu, command, table, retyped):
     gpu.costs = {"guess": 10.0, "very fast": 5.0}
     command(f"{TUNE} -m 4")
-    table.write_bytes(table.read_bytes().replace(b" ", "\xa0".encode()))
+    table.write_bytes(retyped(table.read_text()).encode())
     store.forget_choices()
     assert dispatched(4) == "very fast"
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -161,6 +162,9 @@ class _File:
             raise ValueError(
                 f"it has {len(cells)} cells under {width} columns; quote any cell that holds {separator!r}"
             )
+        for name, pair in zip(self.names[1:], map(separator.join, pairwise(cells)), strict=False):
+            if name in self._numeric and re.fullmatch(r"[1-9]\d{0,2},0\d\d", pair):
+                raise ValueError(f"{pair} fills two cells, but looks like one number; write only digits")
         if any(separator in cell and {*cell} & {*"\r\n"} and cell.count(separator) >= width - 1 for cell in cells):
             raise ValueError("a quotation mark opens here and takes in the next lines; close or remove it")
 

@@ -45,7 +45,7 @@ class _Tuner:
 
     def _is_tuned(self, workload: Workload, key: Key, m: int) -> bool:
         row, choice = self.store.rows.get((key, m)), workload.choice
-        return row is not None and row.config in map(str, choice.kernel.configs(choice.problem))
+        return row is not None and any(map(row.names, choice.kernel.configs(choice.problem)))
 
     def tune(self, workload: Workload) -> str:
         case, (key, m) = workload.case, key_of(workload.choice.kernel, workload.choice.problem)

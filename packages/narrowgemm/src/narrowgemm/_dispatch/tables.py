@@ -13,7 +13,6 @@ from ..backend.records import AnyKernel
 from .registry import shipped_tables
 
 VERSION = 1
-OPTIONS = ("fast_accum", "batch_invariant")
 
 
 class Key(NamedTuple):
@@ -40,12 +39,19 @@ class Row(NamedTuple):
     config: str
     notes: Mapping[str, str]
 
+    def names(self, config: Hashable) -> bool:
+        return str(config).lower() == self.config.lower()
+
 
 COLUMNS = ("version", *Key._fields, "least_m", "m", "config")
 
 
+def _in_lower_case(*cells: Any) -> Key:
+    return Key._make([cell.lower() if isinstance(cell, str) else cell for cell in cells])
+
+
 def _key(kernel: AnyKernel, problem: Problem, signature: Signature) -> Key:
-    return Key(problem.target.name or "", problem.target.compute_units, kernel.name, *signature[:-1])
+    return _in_lower_case(problem.target.name or "", problem.target.compute_units, kernel.name, *signature[:-1])
 
 
 def key_of(kernel: AnyKernel, problem: Problem) -> tuple[Key, int]:
@@ -63,10 +69,10 @@ def _row(line: Line) -> Row:
     if empty := [column for column in COLUMNS if not line.text(column) and column not in ("weights", "options")]:
         raise ValueError(f"{empty[0]} is empty")
     numbers = {"processors": 1, "batch": 1, "n": 0, "k": 1}
-    cells: list[Any] = [line.whole(name, numbers[name]) if name in numbers else line.text(name) for name in Key._fields]
+    cells = [line.whole(name, numbers[name]) if name in numbers else line.text(name) for name in Key._fields]
     notes = {column: text for column, text in line.cells.items() if column not in COLUMNS}
     least_m = line.whole("least_m")
-    return Row(Key(*cells), least_m, line.whole("m", least_m), line.text("config"), notes)
+    return Row(_in_lower_case(*cells), least_m, line.whole("m", least_m), line.text("config"), notes)
 
 
 def read_table(path: Path) -> tuple[list[Row], list[str]]:
@@ -107,6 +113,6 @@ def best_config(kernel: AnyKernel, problem: Any) -> Hashable:
         for path in (user_table(), *shipped_tables()):
             for row in indexed(path).get(key, ()):
                 for config in configs if row.least_m <= signature.m <= row.m else ():
-                    if str(config) == row.config:
+                    if row.names(config):
                         return config
     return configs[0]
