@@ -150,3 +150,9 @@ def test_use_checks_its_names_nests_and_unwinds():
     ):
         ng.gemm(A, W)
     assert ng.explain(A, W).target is None
+
+
+@pytest.mark.parametrize("activations", ["bfloat16", None, torch.int8])
+def test_prepare_says_how_to_ask_for_float_activations(activations):
+    with pytest.raises((TypeError, ValueError), match=r"activations is .*torch\.bfloat16"):
+        ng.prepare(W, activations=activations)

@@ -78,10 +78,12 @@ def check_stacks(gate_up: QTensor, down: QTensor) -> None:
 
 
 def checked_activations(activations: Format | str | torch.dtype) -> Format | torch.dtype:
-    if isinstance(activations, torch.dtype):
-        if activations not in FLOATS:
-            raise TypeError(f"activations is {activations}; use a format, or {either(FLOATS)}")
+    if isinstance(activations, torch.dtype) and activations in FLOATS:
         return activations
+    if not isinstance(activations, Format | str):
+        raise TypeError(f"activations is {activations}; use a format, or {either(FLOATS)}")
+    if f"torch.{activations}" in map(str, FLOATS):
+        raise ValueError(f"activations is the text {activations!r}; for floats, use torch.{activations}")
     format = Format.of(activations)
     check_activation_format(format)
     return format
