@@ -88,6 +88,27 @@ def test_a_dispatched_model_is_quantized_unless_its_layers_are_offloaded(tmp_pat
     assert model[0]._hf_hook.execution_device == "cpu"
 
 
+@pytest.mark.parametrize(
+    "offload",
+    [
+        lambda model, folder: accelerate.dispatch_model(model, {"0": "cpu", "1": "disk"}, offload_dir=folder),
+        lambda model, _: accelerate.cpu_offload(model, CPU, preload_module_classes=["Sequential"]),
+        lambda model, folder: apply_group_offloading(
+            model, CPU, num_blocks_per_group=1, offload_to_disk_path=str(folder)
+        ),
+    ],
+)
+def test_an_offloaded_model_is_neither_loaded_into_nor_quantized(offload, tmp_path):
+    """The hooks would bring the old values back, and diffusers leaves arbitrary ones in the parameters."""
+    model = nn.Sequential(nn.Linear(32, 32), nn.ModuleList([nn.Sequential(nn.Linear(32, 32))]))
+    ng.save(model.state_dict(), tmp_path / "model.safetensors")
+    offload(model, tmp_path)
+    with pytest.raises(ValueError, match="is offloaded"):
+        ng.load_model(model, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"'1\.0\.0': it is offloaded"):
+        ng.quantize_model(model, {"*": INT8})
+
+
 def test_diffusers_group_offloading_keeps_the_bits():
     model, x = stack("gfx950")
     expected = model(x)

@@ -11,6 +11,7 @@ import torch
 from ..integrations._libraries import integration_of
 from ..nn._model import Model
 from ..nn._module import QuantizedModule
+from ..nn._offload import is_offloaded
 from ..nn._parameter import QuantizedWeight
 from ..nn._plan import refuse
 from ..nn._replace import check_model, install, weight_names
@@ -110,13 +111,16 @@ def load_model(model: Model, path: StrPath) -> Model:
     parameters on the meta device come to the CPU. A transformers model also takes the folder's generation config.
     """
     check_model(model)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    if offloaded := next((name or "the model" for name in modules if is_offloaded(name, modules)), None):
+        raise ValueError(f"{offloaded} is offloaded, and would get its old values back; load first, and offload then")
     shards, integration = Shards.at(Path(path)), integration_of(model)
     empty = all(parameter.is_meta for parameter in model.parameters())
     if empty and hasattr(model, "tie_weights"):
         model.tie_weights()  # type: ignore[operator]  # init_empty_weights undoes a transformers model's ties
     if empty and integration:
         integration.keep_in_float32(model)
-    modules, state, faults = dict(model.named_modules(remove_duplicate=False)), float_state(model), list[str]()
+    state, faults = float_state(model), list[str]()
     with naming(path):
         checkpoint = open_checkpoint(shards)
         if not shards.document() and not checkpoint.by_name:  # a file without a config

@@ -1,4 +1,4 @@
-"""accelerate's offloading, which reloads each parameter from a state dict that it keeps in memory or on disk."""
+"""Offloading. accelerate's reloads each parameter from a state dict that it keeps in memory or on disk."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +13,18 @@ from ._storage import Storage
 def offloading_hook(hook: Any) -> Any:
     """The one among a module's accelerate hooks that offloads it, if any."""
     return next((one for one in getattr(hook, "hooks", [hook]) if getattr(one, "offload", False) is True), None)
+
+
+def is_offloaded(name: str, modules: Mapping[str, torch.nn.Module]) -> bool:
+    """Whether a hook, its own or an ancestor's, replaces this module's tensors with copies that the hook keeps."""
+    parts = name.split(".")
+    for holder in {".".join(parts[:depth]) for depth in range(len(parts) + 1)}:
+        hook, diffusers = (getattr(modules[holder], key, None) for key in ("_hf_hook", "_diffusers_hook"))
+        if (hook := offloading_hook(hook)) and (holder == name or hook.place_submodules):
+            return True
+        if diffusers is not None and diffusers.get_hook("group_offloading") is not None:
+            return True
+    return False
 
 
 class OffloadedWeights(Mapping[str, torch.Tensor]):

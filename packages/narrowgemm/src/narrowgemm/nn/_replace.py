@@ -11,7 +11,7 @@ from .._tensor.qtensor import QTensor
 from ._experts import Experts
 from ._linear import Linear, layer_options
 from ._module import QuantizedModule
-from ._offload import offloading_hook
+from ._offload import is_offloaded
 from ._scheme import Scheme
 from ._stacked import gate_of, is_stacked, is_transposed
 
@@ -70,9 +70,9 @@ def replacement_fault(name: str, modules: Mapping[str, torch.nn.Module]) -> str 
     layer = modules[name]
     if isinstance(modules[name.rpartition(".")[0]], torch.nn.MultiheadAttention):
         return "MultiheadAttention reads its weight without calling it"
-    hook = getattr(layer, "_hf_hook", None)
-    if offloading_hook(hook):
+    if is_offloaded(name, modules):
         return "it is offloaded; quantize the model first, or as it loads, and offload it then"
+    hook = getattr(layer, "_hf_hook", None)
     known = type(layer).forward is torch.nn.Linear.forward or type(layer) is Linear or is_stacked(layer)
     replaced = "forward" in vars(layer) and (hook is None or getattr(layer._old_forward, "__self__", None) is not layer)
     if replaced or not (known or _forward_name(layer) in (_CONV1D, _FALCON)):
