@@ -253,6 +253,13 @@ def test_a_model_that_was_quantized_through_a_submodule_saves_and_opens(tmp_path
     assert "quantization_config" not in config_of(tmp_path / "sibling")
 
 
+def test_a_folder_that_keeps_the_models_own_names_opens(tmp_path):
+    model = ng.quantize_model(AutoModelForCausalLM.from_pretrained(float_folder(tmp_path, "mixtral")), PLAN)
+    model.save_pretrained(folder := tmp_path / "saved", save_original_format=False)
+    for opened in (AutoModelForCausalLM.from_pretrained(folder), loaded(type(model), folder)):
+        assert torch.equal(opened(IDS).logits, model(IDS).logits)
+
+
 def test_a_smoothed_model_saves_and_opens(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(float_folder(tmp_path))
     plan = {"*.1.mlp.*": ng.nn.Scheme("mxfp4", "mxfp4", smoothing=0.5, hadamard=32)}

@@ -48,8 +48,8 @@ def groups_of(descriptions: Mapping[str, str]) -> Groups:
     return [json.loads(described) | {"layers": layers} for described, layers in names.items()]
 
 
-def describe_on_saving(base: Any, describe: Callable[[Any], None]) -> None:
-    """Makes `base.save_pretrained` call `describe(model)` first.
+def describe_on_saving(base: Any, describe: Callable[..., None]) -> None:
+    """Makes `base.save_pretrained` call `describe(model, **keywords)` first, with the keywords that it was given.
 
     No earlier moment would do: layers may have been quantized through a submodule, which does not know its parent.
     """
@@ -57,7 +57,7 @@ def describe_on_saving(base: Any, describe: Callable[[Any], None]) -> None:
 
     @wraps(save)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        describe(self)
+        describe(self, **kwargs)
         return save(self, *args, **kwargs)
 
     base.save_pretrained = save_pretrained

@@ -45,7 +45,7 @@ class NarrowgemmConfig(Config, QuantizationConfigMixin):  # type: ignore[misc]
         return super().from_dict(config_dict if is_ours(config_dict) else {}, *args, **kwargs)
 
 
-def _describe(model: Any) -> None:
+def _describe(model: Any, **_: Any) -> None:
     """Makes the model's config say which layers are quantized now."""
     if layers := quantized_layers(model):
         groups = groups_of({name: description(layer) for name, layer in layers.items()})

@@ -53,7 +53,7 @@ class NarrowgemmConfig(Config, QuantizationConfigMixin):  # type: ignore[misc]
     """`NarrowgemmConfig(plan)` quantizes a float checkpoint as it loads. `NarrowgemmConfig()` opens a quantized one."""
 
 
-def _describe(model: Any) -> None:
+def _describe(model: Any, save_original_format: bool = True, **_: Any) -> None:
     """Makes the model's config say which layers are quantized now."""
     layers, held = quantized_layers(model), getattr(model.config, "quantization_config", None)
     if not layers:
@@ -61,7 +61,8 @@ def _describe(model: Any) -> None:
             del model.config.quantization_config
         return
     keep_only_renamings(model)
-    stored = stored_names(model, [f"{name}.{SCHEME_KEY}" for name in layers])
+    keys = [f"{name}.{SCHEME_KEY}" for name in layers]
+    stored = stored_names(model, keys) if save_original_format else {key: key for key in keys}
     for config in (model.config, getattr(model.config, "text_config", None) or model.config):
         for key in ("quantization_config", "compression_config"):
             vars(config).pop(key, None)
