@@ -309,6 +309,17 @@ def test_llama4s_experts_stack_from_a_quantizers_separate_ones(tmp_path):
     assert relative_error(model(IDS).logits, source(IDS).logits) < 0.05
 
 
+def test_codes_without_scales_are_refused_even_if_transformers_rearranges_them(tmp_path):
+    text = TINY | {"hidden_size": 32, "moe_intermediate_size": 48, "num_experts": 4}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
+    kind = transformers.Qwen3VLMoeForConditionalGeneration
+    source = kind(kind.config_class(text_config=text, vision_config=vision))
+    tensors = {name: x.to(torch.float8_e4m3fn) if "experts" in name else x for name, x in source.state_dict().items()}
+    as_fp8_checkpoint(source, tmp_path, "fp8_tensor", {}, ["q_proj"], tensors)
+    with pytest.raises(ValueError, match=r"down_proj' is torch\.float8_e4m3fn .* nothing to say how it is scaled"):
+        kind.from_pretrained(tmp_path, quantization_config=NarrowgemmConfig())
+
+
 def test_a_quantized_router_comes_as_its_floats(tmp_path):
     config = transformers.MixtralConfig(**TINY, hidden_size=32, intermediate_size=48, num_local_experts=4)
     floats = as_fp8_checkpoint(AutoModelForCausalLM.from_config(config), tmp_path, "fp8_tensor", {}, ["gate", "q_proj"])

@@ -78,9 +78,9 @@ def drop_zero_biases(checkpoint: Checkpoint, state: State) -> None:
 
 def unscaled_fault(name: str, source: Source, held: torch.Tensor) -> str | None:
     """Codes must never be taken for values."""
-    if isinstance(source, Derived) or source.element_size() > 1 or source.dtype == held.dtype:
+    if source.dtype is None or source.dtype.itemsize > 1 or source.dtype == held.dtype:
         return None
-    if held.is_floating_point() and source.numel():
+    if held.is_floating_point() and (isinstance(source, Derived) or source.numel()):
         return f"{name!r} is {source.dtype} in the checkpoint, with nothing to say how it is scaled"
     return None
 

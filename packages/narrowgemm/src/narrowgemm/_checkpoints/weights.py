@@ -29,9 +29,13 @@ class StoredWeight(NamedTuple):
 
 
 class Derived(NamedTuple):
-    """A tensor that is made from stored ones when it is wanted, such as a stack of experts."""
+    """A tensor that is made from stored ones when it is wanted, such as a stack of experts.
+
+    `dtype` is theirs, if they all have one.
+    """
 
     read: Callable[[], torch.Tensor]
+    dtype: torch.dtype | None = None
 
 
 Source = torch.Tensor | Derived

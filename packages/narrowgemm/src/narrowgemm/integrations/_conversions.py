@@ -140,7 +140,9 @@ def in_model_names(model: Any, checkpoint: Checkpoint, rules: Sequence[Any] | No
                 read = partial(conversion.run_quantized, checkpoint.weights, output)
                 renamed.weights[output] = StoredWeight(read, sum(sizes) // len(outputs))
             else:
-                renamed.tensors[output] = Derived(partial(conversion.run, checkpoint.tensors, output))
+                dtype, *others = {checkpoint.tensors[name].dtype for name in conversion.inputs}
+                make = partial(conversion.run, checkpoint.tensors, output)
+                renamed.tensors[output] = Derived(make, None if others else dtype)
     for name in renamed.weights:  # a rule may have given a layer's empty `weight` a stored name of its own
         if isinstance(left := renamed.tensors.get(name), torch.Tensor) and left.shape == (0,):
             del renamed.tensors[name]
