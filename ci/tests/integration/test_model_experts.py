@@ -188,6 +188,29 @@ def test_a_router_is_quantized_only_by_its_own_name(router, beside):
     assert type(ng.quantize_model(block(), {f"*{router}": INT8})[router]) is ng.nn.Linear
 
 
+def test_experts_take_vmap_and_refuse_torch_funcs_gradients():
+    experts, samples = experts_of().experts, [routing(), routing()]
+    mapped = torch.vmap(experts)(*map(torch.stack, zip(*samples, strict=True)))
+    assert torch.equal(mapped, torch.stack([experts(*sample) for sample in samples]))
+    with pytest.raises(NotImplementedError, match=r"use torch\.autograd"):
+        torch.func.grad(lambda *inputs: experts(*inputs).sum())(*samples[0])
+
+
+@pytest.mark.parametrize("shape", [(4, 256), (5, 128)])
+def test_rows_without_routing_must_be_a_block_for_each_expert(shape):
+    with pytest.raises(ValueError, match="no top_k_index"):
+        experts_of().experts(torch.ones(shape))
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+@torch.no_grad()
+def test_a_decode_step_of_a_block_reads_no_value_on_the_host(kind):
+    """Meta tensors have none to read, and reading one would break a CUDA graph's capture."""
+    plan = {"*": Scheme("nvfp4", "nvfp4", input_scale=0.01, hadamard=32)}
+    block = ng.quantize_model(block_of(model_of(kind)), plan).to("meta")
+    assert block(torch.ones(1, 1, 128, device="meta"))[0].shape[-1] == 128
+
+
 def test_a_forward_mode_tangent_raises_and_is_not_dropped():
     experts, (x, ids, weights) = experts_of().requires_grad_(False).experts, routing()
     linear = ng.nn.Linear(ng.quantize(torch.randn(8, 128), "mxfp4"))

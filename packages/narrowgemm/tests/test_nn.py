@@ -170,6 +170,30 @@ def test_a_bad_plan_is_reported_before_any_change(plan, cause):
     assert same_state(model, network())
 
 
+def test_static_scales_do_not_depend_on_the_default_dtype():
+    model, plan = network(), PLAN | {"head": Scheme("nvfp4", "nvfp4", input_scale="calibrated")}
+    x = torch.randn(7, 64)
+    expected = ng.quantize_model(network(), plan, calibrate=lambda model: model(x))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        ng.quantize_model(model, plan, calibrate=lambda model: model(x))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert same_state(model, expected)
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_vmap_gives_each_sample_what_it_would_get_alone(gradients):
+    model = ng.quantize_model(network(), {"down": ("fp8_tensor", "fp8_row")} | PLAN)
+    x = torch.randn(5, 2, 64) * torch.tensor([[1], [30]])
+    with torch.set_grad_enabled(gradients):
+        assert torch.equal(torch.vmap(model, 1)(x), torch.stack([model(sample) for sample in x.unbind(1)]))
+    each = torch.vmap(torch.func.grad(lambda row: model.up(row).sum()))(x[0])
+    torch.testing.assert_close(each, model.up.weight.sum(0).expand(2, 64))
+    with pytest.raises(NotImplementedError, match=r"'up' is quantized, so torch\.func cannot map over its weight"):
+        torch.vmap(lambda w: torch.func.functional_call(model.up, {"weight": w}, x))(torch.ones(2, 160, 64))
+
+
 def test_torchs_fused_encoder_calls_quantized_layers():
     block = nn.TransformerEncoderLayer(32, 2, 64, dropout=0, batch_first=True)
     model, x = ng.quantize_model(nn.TransformerEncoder(block, 1), {"*linear?": PAIR}), torch.randn(2, 5, 32)

@@ -100,8 +100,9 @@ class ByName(Converter):
                 q = quantize_weight(finite_weight(self.tensors[self.weights[name]].to(device)), scheme)
             except ValueError as error:
                 raise ValueError(f"layer {name!r}: {error}") from None
-            static = {} if scheme.input_scale is None else {"input_scale": torch.tensor([scheme.input_scale]).float()}
-            parts: Entries = {"weight": q.to("cpu"), SCHEME_KEY: stored_scheme(scheme), **static}
+            parts: Entries = {"weight": q.to("cpu"), SCHEME_KEY: stored_scheme(scheme)}
+            if scheme.input_scale is not None:
+                parts["input_scale"] = torch.tensor([scheme.input_scale], dtype=torch.float32)
             yield {f"{name}.{part}": value for part, value in parts.items()}
 
     def write(self, entries: Entries, file: Path) -> list[str]:

@@ -8,20 +8,21 @@ from torch import Tensor
 from narrowgemm_formats import Format
 from narrowgemm_reference import Gate
 
-from .._dispatch.torch_internals import in_forward_ad
 from .._ops.arguments import check_gate
 from .._ops.moe import moe
 from .._ops.prepare import check_expert_weights, checked_input_scales
+from .._tensor.dtypes import FLOATS, check_tensor
 from .._tensor.experts import Experts as PreparedExperts
 from .._tensor.qtensor import QTensor
 from ._float_experts import block_ids, gradients
+from ._func import LayerFunction, in_transform
 from ._module import QuantizedModule, autocast_type, checked_weight, float_type
 from ._parameter import QuantizedWeight
 from ._scheme import CALIBRATED, Scheme
 from ._weight import Recipe
 
 
-class _StraightThrough(torch.autograd.Function):
+class _StraightThrough(LayerFunction):
     """The layer's result, with the gradients of float experts that have the dequantized weights."""
 
     @staticmethod
@@ -40,6 +41,8 @@ class _StraightThrough(torch.autograd.Function):
         x, ids, weights, gate_up, down, *biases = ctx.saved_tensors
         if ctx.needs_input_grad[3] or ctx.needs_input_grad[4]:
             raise ctx.layer._no_weight_gradient()
+        if type(gate_up) is not QuantizedWeight:
+            raise NotImplementedError(f"{ctx.layer._label} has no gradients under torch.func; use torch.autograd")
         found = gradients(grad, x, ids, weights, (gate_up.qtensor, down.qtensor), tuple(biases), ctx.layer.gate)
         of_x, of_weights, *of_biases = [
             None if of is None else gradient.to(of.dtype)
@@ -130,16 +133,22 @@ class Experts(QuantizedModule):
         Without those two, `hidden_states` has an equal block of rows for each expert, as Llama-4 passes it.
         """
         x, held = hidden_states, self._held()
+        check_tensor("hidden_states", x, FLOATS)
         if (top_k_index is None) != (top_k_weights is None):
             raise ValueError("top_k_index and top_k_weights need each other; give both")
         if top_k_index is None or top_k_weights is None:
+            if x.shape[-1:] != (self.hidden_dim,) or x.numel() % (self.num_experts * self.hidden_dim):
+                raise ValueError(
+                    f"hidden_states has shape {list(x.shape)} and no top_k_index; give that, or "
+                    f"use an equal block of rows for each expert, [{self.num_experts} * T, {self.hidden_dim}]"
+                )
             x = x.reshape(-1, self.hidden_dim)
             top_k_index, top_k_weights = block_ids(x, self.num_experts), x.new_ones(x.shape[0], 1)
             if held[2] is None and held[3] is None:  # Llama-4 zeroes the rows that an expert was not chosen for
                 top_k_index = torch.where((x != 0).any(-1, keepdim=True), top_k_index, -1)
         tensors = (x.to(autocast_type(x.device) or x.dtype), top_k_index, top_k_weights, *held)
         wanted = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-        if wanted or in_forward_ad():
+        if wanted or in_transform():
             y: Tensor = _StraightThrough.apply(*tensors, self)  # type: ignore[no-untyped-call]
         else:
             y = self._product(*tensors)

@@ -8,18 +8,18 @@ from torch.compiler import is_compiling
 
 from narrowgemm_formats import Format
 
-from .._dispatch.torch_internals import in_forward_ad
 from .._ops.autograd import recorded
 from .._ops.gemm import gemm
 from .._ops.linear import LinearOptions, linear
 from .._tensor.qtensor import QTensor
+from ._func import LayerFunction, in_transform
 from ._module import QuantizedModule, autocast_type, checked_weight, float_type
 from ._parameter import QuantizedWeight
 from ._scheme import CALIBRATED, Scheme
 from ._weight import Recipe
 
 
-class _StraightThrough(torch.autograd.Function):
+class _StraightThrough(LayerFunction):
     """A layer's product, with the gradients of a float layer that has the dequantized weight. A tangent raises."""
 
     @staticmethod
@@ -114,7 +114,7 @@ class BaseLinear(QuantizedModule):
             or weight._storage.qtensor.hadamard != options.hadamard
             or is_autocast_enabled("cuda" if input.is_cuda else "cpu")  # type: ignore[union-attr]
             or (is_grad_enabled() and self._wants_gradient(input, weight, bias))
-            or in_forward_ad()
+            or in_transform()
         ):
             return self._multiply(input, bias, scale, options)
         storage = weight._storage
@@ -139,7 +139,7 @@ class BaseLinear(QuantizedModule):
                 return self._product(x, weight, bias, scale, options)
         elif autocast is not None and x.dtype != torch.float64:
             x = x.to(autocast)
-        if (is_grad_enabled() and self._wants_gradient(x, weight, bias)) or in_forward_ad():
+        if (is_grad_enabled() and self._wants_gradient(x, weight, bias)) or in_transform():
             return _StraightThrough.apply(x, weight, bias, scale, options, self)  # type: ignore[no-any-return,no-untyped-call]
         return self._product(x, weight, bias, scale, options)
 

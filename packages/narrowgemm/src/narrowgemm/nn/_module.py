@@ -11,6 +11,7 @@ from narrowgemm_formats import Format
 from .._dispatch.settings import current_settings
 from .._tensor.dtypes import FLOATS, check_device, check_tensor, either
 from .._tensor.qtensor import QTensor, unwrapped
+from ._func import is_wrapped
 from ._offload import OffloadedWeights, offloading_hook
 from ._parameter import QuantizedWeight
 from ._scheme import Scheme, check_input_scale
@@ -114,6 +115,11 @@ class QuantizedModule(torch.nn.Module):
         given = getattr(self, name)
         if type(given) is QuantizedWeight:
             return given
+        if is_wrapped(given):
+            raise NotImplementedError(
+                f"{self._label} is quantized, so torch.func cannot map over its {name} or differentiate by it; "
+                "leave it out of the transform's arguments"
+            )
         blank = self._blanks[name]
         if tuple(given.shape) == (0,):  # `functional_call` sets a state dict's other entries as attributes
             q = self._take_weights({**vars(self), name: given}).get(name)
@@ -242,7 +248,7 @@ class QuantizedModule(torch.nn.Module):
         """Static scales, from numbers or tensors, as a float32 vector."""
         if isinstance(scales, list | tuple):
             scales = [float(scale) for scale in scales]
-        vector = torch.as_tensor(scales).detach().float().flatten()
+        vector = torch.as_tensor(scales, dtype=torch.float32).detach().flatten()
         if len(vector) != count:
             raise ValueError(f"{self.scale_name} has {len(vector)} numbers; use {count}")
         for value in () if vector.is_meta else vector.tolist():

@@ -46,7 +46,8 @@ def rounded_stochastically(nearest: QTensor, values: torch.Tensor) -> QTensor:
     telling = (rounded != 0) & (elements.abs() < ELEMENTS[nearest.format.element].largest)
     if not _crowd_the_grid(distances * telling, steps):
         return nearest
-    draws = torch.rand(values.shape, generator=torch.Generator(values.device).manual_seed(0), device=values.device)
+    random = torch.Generator(values.device).manual_seed(0)
+    draws = torch.rand(values.shape, generator=random, dtype=torch.float32, device=values.device)
     data = codes[torch.where(draws * steps < distances, others, places)]
     data = data[..., 0::2] | data[..., 1::2] << 4 if nearest.format.per_byte == 2 else data
     return replace(nearest, data=data.view(nearest.data.dtype))
