@@ -58,6 +58,11 @@ def _match(x: Any) -> _Match | None:
     return None
 
 
+def _is_read_after(node: Node, layer: Node) -> bool:
+    """A view reads nothing, so it may come earlier."""
+    return node > layer or (node.target in _VIEWS and all(_is_read_after(user, layer) for user in node.users))
+
+
 def _fits(match: _Match, layer: Node) -> bool:
     """Whether the tensors are as the quantizer was compiled for, and nothing needs the sum before the layer."""
     norm = _arguments(match.norm)
@@ -72,7 +77,8 @@ def _fits(match: _Match, layer: Node) -> bool:
     same_shape = first.ndim == second.ndim and all(
         map(statically_known_true, map(operator.eq, first.shape, second.shape))
     )
-    return same_shape and all(user > layer for total in match.totals for user in total.users if user is not match.norm)
+    readers = [user for total in match.totals for user in total.users if user is not match.norm]
+    return same_shape and all(_is_read_after(reader, layer) for reader in readers)
 
 
 def _fuse(graph: Graph, layer: Node, match: _Match) -> None:
@@ -101,7 +107,6 @@ class NormFusion(GraphPass):  # type: ignore[misc]
             match = arguments["activations"] and not arguments["batch_invariant"] and _match(arguments["a"])
             if match and _fits(match, layer):
                 _fuse(graph, layer, match)
-        graph.eliminate_dead_code()
 
     def uuid(self) -> str:
         """vLLM's key for the graphs that it has compiled."""

@@ -111,7 +111,7 @@ NORM, ADD_AND_NORM = torch.ops.vllm_ir.rms_norm.default, torch.ops.vllm_ir.fused
 
 @cache
 def add_graph_pass(kind: type) -> None:
-    """To every graph that is compiled from now on.
+    """To every graph that is compiled from now on. vLLM sorts the nodes and drops the dead ones, before it and after.
 
     The compilation config takes passes too, but a model from transformers has copied that before it builds any layer.
     """
@@ -119,6 +119,7 @@ def add_graph_pass(kind: type) -> None:
 
     def with_ours(manager: Any, config: Any) -> None:
         configure(manager, config)
+        manager.add(manager.post_cleanup)  # vLLM's own fusions can leave a node ahead of its inputs
         manager.add(kind())
 
     PostGradPassManager.configure = with_ours

@@ -21,6 +21,25 @@ def in_two_ops(x, residual, gain):
     return torch.ops.vllm_ir.rms_norm(total, gain, EPS)[0], total
 
 
+def with_a_batch_axis(x, residual, gain):
+    total = residual[None] + x[None]
+    return torch.ops.vllm_ir.rms_norm(total, gain, EPS).reshape(-1, HIDDEN), total
+
+
+def as_gemma(x, residual, gain):
+    total = residual + x
+    return torch.ops.vllm_ir.rms_norm(total, gain.float() + 1, EPS), total
+
+
+def unweighted(x, residual, gain):
+    return in_one_op(x, residual, None)
+
+
+def view_of_sum_read_first(x, residual, gain):
+    normed, total = in_one_op(x, residual, gain)
+    return normed, total[None] * 2
+
+
 def read_twice(x, residual, gain):
     normed, total = in_one_op(x, residual, gain)
     return normed, total + normed
@@ -44,19 +63,48 @@ def partial_variance(x, residual, gain):
     return torch.ops.vllm_ir.fused_add_rms_norm(x, residual, gain, EPS, HIDDEN // 2)
 
 
+def run_passes(graph, rewritten):
+    """On a GPU, vLLM may have first `rewritten` the norms of a model from transformers, for its own fusions' sake."""
+    from vllm.compilation.passes.fusion.add_rms_fusion import AddRMSNormFusionPass, RMSNormReshapeFusionPass
+    from vllm.compilation.passes.pass_manager import PostGradPassManager
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.ir import enable_torch_wrap
+
+    from narrowgemm_vllm.fusion import NormFusion
+    from narrowgemm_vllm.vllm_internals import add_graph_pass
+
+    config, manager = VllmConfig(optimization_level=0), PostGradPassManager()
+    add_graph_pass(NormFusion)
+    with set_current_vllm_config(config), enable_torch_wrap(True):
+        manager.passes += [AddRMSNormFusionPass(config), RMSNormReshapeFusionPass(config)] if rewritten else []
+        manager.configure(config)
+        with next(iter(graph.nodes)).meta["val"].fake_mode:
+            for each in (*manager.passes, manager.post_cleanup):
+                each(graph)
+
+
 @pytest.mark.parametrize(
     ("norm", "options", "fused"),
     [
         (in_one_op, FP8, True),
         (in_two_ops, FP8, True),
+        (with_a_batch_axis, FP8, True),
+        *((norm, FP8, False) for norm in (as_gemma, unweighted, view_of_sum_read_first)),
         (in_one_op, FP8._replace(batch_invariant=True), False),
         (in_one_op, LinearOptions(), False),
         *((norm, FP8, False) for norm in (read_twice, sum_read_first, broadcast, scaled, partial_variance)),
     ],
 )
 def test_a_norm_is_fused_only_where_nothing_else_changes(norm, options, fused):
-    from narrowgemm_vllm.fusion import NormFusion
+    check(norm, options, fused)
 
+
+@pytest.mark.parametrize(("norm", "fused"), [(with_a_batch_axis, True), (as_gemma, False)])
+def test_after_vllms_own_passes(norm, fused):
+    check(norm, FP8, fused, rewritten=True)
+
+
+def check(norm, options, fused, rewritten=False):
     def block(x, residual, gain, data, scale):
         w = ng.QTensor(data, scale, FP8.activations)
         branch = linear(x, w, None, None, None, FP8)
@@ -68,8 +116,7 @@ def test_a_norm_is_fused_only_where_nothing_else_changes(norm, options, fused):
         return *floats, *ng.quantize(torch.randn(HIDDEN, HIDDEN) / 8, "fp8_row").parts.values()
 
     traced = make_fx(block, tracing_mode="symbolic")(*inputs(3))
-    with next(iter(traced.graph.nodes)).meta["val"].fake_mode:
-        NormFusion()(traced.graph)
+    run_passes(traced.graph, rewritten)
     traced.graph.lint()
     traced.recompile()
     given = inputs(7)
@@ -78,4 +125,4 @@ def test_a_norm_is_fused_only_where_nothing_else_changes(norm, options, fused):
         found = traced(*given)
     assert any(choice.problem.features >= {"norm", "residual"} for choice in ran) == fused
     assert all(map(torch.equal, (*found[1:], given[1]), (*expected[1:], residual)))
-    assert (found[0] - expected[0]).norm() <= 0.03 * fused * expected[0].norm()
+    assert (found[0] - expected[0]).norm() <= 0.03 * (fused or rewritten) * expected[0].norm()
