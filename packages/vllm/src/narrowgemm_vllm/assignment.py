@@ -94,6 +94,8 @@ def _check_kernel(layer: Any, scheme: Scheme, format: Format, product: _Product,
 
 
 def _our_method(layer: Any, source: Source, options: Options) -> NarrowgemmLinear | NarrowgemmExperts:
+    if reason := vllm_internals.linear_fault(layer) or vllm_internals.offloading_fault():
+        raise _LeftToVllmError(reason)
     if vllm_internals.batch_invariant():
         source = replace(source, scheme=replace(source.scheme, batch_invariant=True))
     products = _products(layer, source)
@@ -102,7 +104,7 @@ def _our_method(layer: Any, source: Source, options: Options) -> NarrowgemmLinea
     for product in products:
         _check_kernel(layer, source.scheme, format, product, TUNED_RANK if only_tuned else -TUNED_RANK)
     gate = products[0].gate
-    return NarrowgemmLinear(layer, source, format) if gate is None else NarrowgemmExperts(layer, source, format, gate)
+    return NarrowgemmLinear(source, format) if gate is None else NarrowgemmExperts(layer, source, format, gate)
 
 
 def _parts(config: Any, prefix: str) -> list[str]:
@@ -135,13 +137,15 @@ def _float_source(config: Any, prefix: str, options: Options) -> Floats:
 def _stored_source(config: Any, layer: Any, prefix: str, options: Options) -> Stored:
     if options.plan is not None:
         raise ValueError("a plan was given, but narrowgemm has quantized this checkpoint already; leave it out")
-    vllm_internals.rewrite_stored_checkpoints()
     names, layers = config.stored.stored_names, config.stored.layers
     parts = [prefix] if prefix in names else _parts(config, prefix)
     source: Stored | None = shared(prefix, {part: layers.get(names.get(part)) for part in parts})
     if source is None:
         config.stored.float_stacks |= vllm_internals.stack_names(layer) if vllm_internals.is_experts(layer) else {}
         raise _LeftToVllmError("it is stored in floats")
+    if reason := vllm_internals.linear_fault(layer):
+        config.stored.dequantized |= {names[part] for part in parts}
+        raise _LeftToVllmError(f"{reason}, which is dequantized")
     config.stored.claims |= {names[part]: layer for part in parts}
     return replace(source, dummies=vllm_internals.engine_config().loads_dummies)
 
@@ -193,6 +197,8 @@ def _foreign_method(config: Any, layer: Any, prefix: str) -> Any:
             raise _LeftToVllmError(source)
         method = _our_method(layer, _with_plan(config, prefix, source, options), options)
     except _LeftToVllmError as reason:
+        if vllm_internals.is_experts(layer) and vllm_internals.rotation_of_experts(config, layer, prefix):
+            raise ValueError(f"vLLM would not rotate {prefix}, and narrowgemm cannot serve it: {reason}") from None
         startup.note(layer, names, str(reason))
         return vllms_method()
     startup.note(layer, names, method)

@@ -64,7 +64,7 @@ def _own_parameters(layer: Any) -> list[str]:
 class NarrowgemmLinear(vllm_internals.LinearMethod):
     """`format` is the weight's as it is served."""
 
-    def __init__(self, layer: Any, source: Source, format: Format) -> None:
+    def __init__(self, source: Source, format: Format) -> None:
         super().__init__(source.method if isinstance(source, Foreign) else None, isinstance(source, Floats))
         self.source, self.format, scheme = source, format, source.scheme
         self.layout: str | None = None
@@ -75,9 +75,6 @@ class NarrowgemmLinear(vllm_internals.LinearMethod):
             batch_invariant=scheme.batch_invariant,
             hadamard=source.hadamard,
         )
-        rounds_a_one = scheme.input_scale is not None or source.hadamard or getattr(source, "smoothed", False)
-        if rounds_a_one and vllm_internals.is_read_through_identity(layer):
-            self._options = self._options._replace(activations=None, rounding=None)
         self._gated_options = self._options._replace(input_gate=_SILU)
 
     def create_weights(
@@ -103,6 +100,8 @@ class NarrowgemmLinear(vllm_internals.LinearMethod):
         self.layout, self._shape = weight.layout, None if weight.layout == "plain" else tuple(weight.shape)
         inputs = {"narrowgemm_input_scale": input_scale, "narrowgemm_input_multiplier": multiplier}
         _replace_parameters(layer, self._loaded_names, _named_parts("", weight) | inputs)
+        if isinstance(self.source, Stored):  # a reload brings real weights
+            self.source = replace(self.source, dummies=False)
 
     def _weight(self, layer: Any) -> QTensor:
         assert self.layout is not None

@@ -32,6 +32,7 @@ _loading: list[_Layer] = []
 
 def note(module: Any, names: Sequence[str], outcome: Outcome, stored: StoredCheckpoint | None = None) -> None:
     _loading.append(_Layer(module, names, outcome))
+    vllm_internals.adapt_built_models()
     vllm_internals.after_loading(module, partial(_finish, vllm_internals.engine_config(), stored))
 
 
@@ -78,9 +79,8 @@ def _finish(engine: vllm_internals.EngineConfig, stored: StoredCheckpoint | None
     vllm_internals.log_once(_summary(layers))
     ours = [(layer.module, layer.outcome) for layer in layers if not isinstance(layer.outcome, str)]
     # Formats and layouts are constants in the traced graph, and vLLM reuses a graph whenever its config is the same.
-    constants = repr(
-        [(method.source.scheme, method.source.hadamard, method.format, method.layout) for _, method in ours]
-    )
-    engine.distinguish_compiled_graphs(hashlib.sha256(constants.encode()).hexdigest())
+    names = [layer.names[0] for layer in layers if not isinstance(layer.outcome, str)]
+    constants = [(method.source.scheme, method.source.hadamard, method.format, method.layout) for _, method in ours]
+    engine.distinguish_compiled_graphs(hashlib.sha256(repr((names, constants)).encode()).hexdigest())
     work = [each for module, method in ours for each in method.work(module)]
     compile_for(work, engine.max_tokens, sharers=engine.local_ranks)

@@ -98,7 +98,10 @@ class Stored:
                 _add(layer, f"{stem}bias", shape[:2], dtype, weight_loader=_copy)
 
     def read(self, layer: Any, stem: str, widths: Sequence[int], format: Format) -> Loaded:
-        weight = from_records(getattr(layer, f"{stem}weight").data, format, getattr(layer, f"{stem}narrowgemm_k"))
+        records = getattr(layer, f"{stem}weight").data
+        weight = from_records(records, format, getattr(layer, f"{stem}narrowgemm_k"))
+        if not stem and not self.dummies and format.block[0] != 1 and not torch.equal(as_records(weight), records):
+            raise ValueError(f"vLLM moves its rows between the blocks of {format}; store it with scales for each row")
         scales, multipliers = (getattr(layer, stem + name, None) for name in _FOR_EACH_PART.values())
         if multipliers is not None and (multipliers != multipliers[0]).any() and not self.dummies:
             raise ValueError("vLLM runs its parts as one GEMM, but they were smoothed by different factors")
@@ -166,6 +169,7 @@ class StoredCheckpoint:
             ) from None
         self.stored_names = {name: name for name in self.layers}  # by vLLM's names
         self.claims: dict[str, Any] = {}
+        self.dequantized: set[str] = set()  # those that vLLM has built here, and keeps
         self.float_stacks: dict[str, str] = {}  # vLLM's names for experts that are stored in floats
         self._seen: set[str] = set()
 
@@ -211,7 +215,7 @@ class StoredCheckpoint:
     def _on_another_stage(self, layer: str) -> bool:
         if layer in self.claims or not _block(layer) or not vllm_internals.is_pipelined():
             return False
-        return all(_block(claimed) != _block(layer) for claimed in self.claims)
+        return all(_block(here) != _block(layer) for here in (*self.claims, *self.dequantized))
 
     def _in_floats(self, layer: str, entries: dict[str, Any]) -> torch.Tensor:
         """For a layer that vLLM never quantizes, such as the output head."""

@@ -26,6 +26,8 @@ from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMet
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.model_executor.model_loader import utils as loader_utils
+from vllm.model_executor.model_loader.reload import layerwise
+from vllm.model_executor.offloader import NoopOffloader, get_offloader
 
 from narrowgemm import Format, Gate
 from narrowgemm._checkpoints.peers.layer import check_sylvester
@@ -34,6 +36,7 @@ from narrowgemm.nn import Scheme
 from narrowgemm_formats import INT4_PACKINGS, ceil_div
 from narrowgemm_formats.packings import Int4Packing
 
+from .config import NAME
 from .sources import Foreign
 
 # The engine.
@@ -84,18 +87,47 @@ def log_once(text: str) -> None:
     init_logger("vllm.narrowgemm").info_once("%s", text)
 
 
-@cache
-def rewrite_stored_checkpoints() -> None:
-    """From now on, a model whose config has a `stored` checkpoint loads its tensors through that one's `for_vllm`.
+def offloading_fault() -> str | None:
+    """Only offloading by unified addresses leaves a weight where a kernel can read it, from loading onwards."""
+    offloader = get_offloader()
+    in_reach = isinstance(offloader, NoopOffloader) or getattr(offloader, "uva_offloading", False)
+    return None if in_reach else "weights are offloaded and copied back for each step"
 
-    vLLM's own hook for this comes too late, after a model's `load_weights` has changed tensors by their names. So this
-    wraps the function that vLLM calls with each model that it has built.
+
+# In `vllm.models`, the families whose code leaves the weights of quantized layers to their methods.
+_PLAIN_FAMILIES = ("common", "deepseek_v32", "minicpm5_moe", "mistral", "nemotron_h", "qwen3_5")
+
+
+def _check_family(model: Any) -> None:
+    for module in model.modules():
+        match type(module).__module__.split("."):
+            case ["vllm", "models", family, *_] if family not in _PLAIN_FAMILIES:
+                if any(map(is_quantizable, module.modules())):
+                    raise ValueError(
+                        f"narrowgemm cannot serve {type(model).__name__}, since vLLM's code for {family} gives "
+                        "layers' weights to kernels of its own; leave out --quantization"
+                    )
+
+
+@cache
+def adapt_built_models() -> None:
+    """Wraps the function that vLLM calls with each model that it has built.
+
+    - A model whose config has a `stored` checkpoint loads its tensors through that one's `for_vllm`. vLLM's own hook
+      for this comes too late, after a model's `load_weights` has changed tensors by their names.
+    - A model may have replaced a float weight's loader, as Mamba 2 does. It would write into the meta placeholder.
     """
     record_metadata = loader_utils.record_metadata_for_reloading
 
     def after_building(model: Any) -> None:
-        stored = getattr(get_current_vllm_config().quant_config, "stored", None)
-        if stored is not None:
+        config = get_current_vllm_config()
+        ours = [each for each in model.modules() if isinstance(getattr(each, "quant_method", None), _ProcessedOnce)]
+        if ours or config.model_config.quantization == NAME:
+            _check_family(model)
+        for layer in ours:
+            if layer.quant_method.uses_meta_device:
+                layerwise.initialize_online_processing(layer)
+        if (stored := getattr(config.quant_config, "stored", None)) is not None:
             load = model.load_weights
             model.load_weights = lambda weights, *args, **kwargs: load(stored.for_vllm(weights), *args, **kwargs)
         record_metadata(model)
@@ -146,9 +178,16 @@ def after_loading(layer: Any, function: Callable[[], None]) -> None:
         layer.process_weights_after_loading = function
 
 
-def is_read_through_identity(layer: Any) -> bool:
-    """Latent attention finds this layer's weight by applying the layer to an identity matrix."""
-    return bool(layer.prefix.endswith("kv_b_proj"))
+# Latent attention, Gemma 3n, Isaac and classifiers convert other tensors to the type of these layers' weights.
+_READ_BY_MODELS = (".kv_b_proj", ".modality_router", ".vision_embedding.1", ".score")
+
+
+def linear_fault(layer: Any) -> str | None:
+    """Why this layer's weight must be as vLLM would hold it. A model's own `forward` has kernels for some GPUs."""
+    if is_experts(layer):
+        return None
+    read = f".{layer.prefix}".endswith(_READ_BY_MODELS) or type(layer).forward.__module__ != LinearBase.__module__
+    return "the model reads its weight" if read else None
 
 
 def may_follow_norm(layer: Any) -> bool:
@@ -245,10 +284,12 @@ def gate_of(layer: Any) -> Gate | None:
 
 def experts_fault(layer: Any, own_method: Any) -> str | None:
     """Why these experts need vLLM's own kernels, whatever their format."""
-    moe = layer.moe_config
+    moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
     faults = {
         f"its activation is {moe.activation.value}": gate_of(layer) is None,
-        "expert load balancing is on": moe.moe_parallel_config.enable_eplb,
+        "expert load balancing is on": parallel.enable_eplb,
+        f"its tokens are exchanged by {parallel.all2all_backend}": parallel.use_all2all_kernels
+        and parallel.all2all_backend != "allgather_reducescatter",
         "LoRA is on": get_current_vllm_config().lora_config is not None,
         "its shared experts are fused with the routed ones": layer.expert_map_manager.num_fused_shared_experts,
         "its ranks' shards are padded": moe.tp_shard_with_padding,
@@ -263,6 +304,17 @@ def experts_fault(layer: Any, own_method: Any) -> str | None:
 # parameters. It would write into any other method's parameters in place, which ours have replaced.
 
 
+def _check_floats_arrived(layer: Any) -> None:
+    """vLLM gives zeros for a placeholder whose loader was never called. Its dummy weights are not zeros."""
+    loading, name = layerwise.get_layerwise_info(layer), "w13_weight" if is_experts(layer) else "weight"
+    first_load = loading.can_load() and loading.kernel_tensors is None
+    if first_load and name not in dict(loading.loaded_weights) and not getattr(layer, name).any():
+        raise ValueError(
+            f"narrowgemm got no weight for {layer.layer_name if is_experts(layer) else layer.prefix}: the checkpoint "
+            "lacks it, or the model loads it in a way of its own; give that layer null in the plan"
+        )
+
+
 class _ProcessedOnce:
     def process(self, layer: Any) -> None:
         raise NotImplementedError
@@ -270,6 +322,7 @@ class _ProcessedOnce:
     def process_weights_after_loading(self, layer: Any) -> None:
         """vLLM may call it twice after a load. It clears the flag before a reload."""
         if not getattr(layer, "_already_called_process_weights_after_loading", False):
+            _check_floats_arrived(layer)
             self.process(layer)
             layer._already_called_process_weights_after_loading = True
 
@@ -463,7 +516,7 @@ def _shared_rotation(inputs: Sequence[Any], outputs: Sequence[Any], parts: int) 
     )
 
 
-def _rotation_of_experts(config: Any, layer: Any, prefix: str) -> int | None:
+def rotation_of_experts(config: Any, layer: Any, prefix: str) -> int | None:
     """vLLM has no transforms for experts, and would run them without."""
     described = getattr(config, "transform_config", None)
     if described is None:
@@ -493,7 +546,7 @@ def _accept_matrix(layer: Any, name: str) -> None:
 def _without_rotation(config: Any, layer: Any, prefix: str, method: Any) -> tuple[Any, int | None]:
     """The method inside one that only rotates its input as our quantizers can, and the size of the blocks."""
     if is_experts(layer):
-        return method, _rotation_of_experts(config, layer, prefix)
+        return method, rotation_of_experts(config, layer, prefix)
     if type(method).__name__ == "InputHadamardLinearMethod" and _is_our_rotation(method.size):
         return method.quant_method, method.size
     if hasattr(method, "input_tfms"):

@@ -164,6 +164,8 @@ def test_rotated_experts_are_served_with_their_rotation(tmp_path):
         folder, lambda config: config["quantization_config"].update(transform_config=rotated["transform_config"])
     )
     check(run(observe, folder), our_model(folder), ATTENTION | EXPERTS, EIGHT_BITS)
+    with pytest.raises(EngineError, match=r"vLLM would not rotate .*experts, .* the plan leaves it out"):
+        run(observe, folder, plan={"*.experts": None})
 
 
 def test_modelopts_config_in_a_file_of_its_own(tmp_path):
@@ -317,20 +319,100 @@ def test_a_stored_gpt2(tmp_path):
     assert distance(seen["log_probabilities"], expected_of(model)) < FLOATS
 
 
-def test_a_layer_that_vllm_reads_through_an_identity_gives_its_exact_weight(tmp_path):
+def test_a_stored_weight_whose_rows_vllm_moves_between_scale_blocks_is_refused(tmp_path):
+    config = transformers.BloomConfig(vocab_size=64, hidden_size=256, n_layer=1, n_head=4)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    with pytest.raises(EngineError, match="query_key_value: vLLM moves its rows between the blocks of fp8_block128"):
+        run(observe, saved(ng.quantize_model(model, {"*.h.*": (None, "fp8_block128")}), tmp_path))
+
+
+def built(engine, make):
+    """A module, by way of vLLM's loader, as if it were the model."""
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    def model(vllm_config, prefix):
+        return make(vllm_config.quant_config)
+
+    model_class = type("Model", (), {"__new__": lambda _, **given: model(**given), "__init__": model})
+    return initialize_model(engine.llm.llm_engine.vllm_config, model_class=model_class)
+
+
+def test_what_models_do_with_their_layers(tmp_path):
+    def job(engine):
+        from vllm.model_executor.layers.linear import ColumnParallelLinear, UnquantizedLinearMethod
+        from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+        from vllm.model_executor.models.deepseek_v2 import DeepSeekV2FusedQkvAProjLinear
+        from vllm.model_executor.offloader import UVAOffloader, set_offloader
+
+        def linear(config, name="mixer.in_proj"):
+            return ColumnParallelLinear(64, 32, bias=False, quant_config=config, prefix=name)
+
+        def as_mamba(config):
+            layer = linear(config)
+            layer.weight.weight_loader = default_weight_loader
+            return layer
+
+        def with_its_own_kernels(config):
+            return type("Attention", (torch.nn.Sequential,), {"__module__": "vllm.models.kimi_k3.nvidia"})(
+                linear(config)
+            )
+
+        def stays(make):
+            return isinstance(built(engine, make).quant_method, UnquantizedLinearMethod)
+
+        layer, weight = built(engine, as_mamba), torch.randn(32, 64)
+        layer.weight.weight_loader(layer.weight, weight)
+        assert torch.equal(values(layer.quant_method.work(layer)[0].w), values(ng.quantize(weight, "fp8_row")))
+        with pytest.raises(ValueError, match="code for kimi_k3 gives layers' weights to kernels of its own"):
+            built(engine, with_its_own_kernels)
+        assert stays(lambda config: linear(config, "attention.kv_b_proj"))
+        assert stays(lambda config: DeepSeekV2FusedQkvAProjLinear(64, [32, 32], config, "attention.fused_qkv_a_proj"))
+        offloader = UVAOffloader(1 << 20)
+        set_offloader(offloader)
+        for offloader.uva_offloading in (True, False):
+            assert stays(linear) != offloader.uva_offloading
+
+    run(job, saved(float_model("llama"), tmp_path))
+
+
+def test_a_stored_layer_that_the_model_reads_is_dequantized(tmp_path, monkeypatch):
+    monkeypatch.setattr("narrowgemm_vllm.vllm_internals._READ_BY_MODELS", (".o_proj", ".gate_up_proj"))
+    model, folder = stored_llama(tmp_path)
+    check(run(observe, folder), model, {"qkv_proj", "down_proj"}, EIGHT_BITS + 0.02)
+
+
+def test_a_float_weight_that_never_arrives_is_refused(tmp_path):
+    file = saved(float_model("llama"), tmp_path) / "model.safetensors"
+    save_file({key: value for key, value in load_file(file).items() if "down" not in key}, file, {"format": "pt"})
+    with pytest.raises(EngineError, match=r"got no weight for model\.layers\.0\.mlp\.down_proj"):
+        run(observe, tmp_path)
+
+
+def test_a_compiled_graph_is_not_reused_when_a_plans_file_names_other_layers(tmp_path):
+    def key(pattern):
+        (tmp_path / "plan.json").write_text(json.dumps({pattern: ["fp8_row", "fp8_row"]}))
+        plan = str(tmp_path / "plan.json")
+        return run(lambda engine: engine.llm.llm_engine.vllm_config.additional_config, folder, plan=plan)
+
+    folder = saved(float_model("llama"), tmp_path / "model")
+    assert key("*.o_proj") != key("*.down_proj")
+
+
+def test_experts_stay_with_vllm_if_its_all_to_all_cannot_gather_tokens():
     def job(engine):
         from vllm.config import set_current_vllm_config
-        from vllm.model_executor.layers.linear import ColumnParallelLinear
-        from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 
-        config = engine.llm.llm_engine.vllm_config
-        with set_current_vllm_config(config):
-            layer = ColumnParallelLinear(64, 32, bias=False, quant_config=config.quant_config, prefix="mla.kv_b_proj")
-        layer.weight.weight_loader(layer.weight, torch.randn(32, 64))
-        return get_and_maybe_dequant_weights(layer), values(layer.quant_method.work(layer)[0].w)
+        from narrowgemm_vllm.vllm_internals import experts_fault
 
-    plan = {"*": {"activations": "fp8_tensor", "weights": "fp8_row", "input_scale": 0.0271}}
-    torch.testing.assert_close(*run(job, saved(float_model("llama"), tmp_path), plan=plan), rtol=1e-6, atol=0)
+        (layer,) = engine.ours().values()
+        parallel, faults = layer.moe_config.moe_parallel_config, []
+        parallel.use_ep, parallel.dp_size = True, 2
+        with set_current_vllm_config(engine.llm.llm_engine.vllm_config):
+            for parallel.all2all_backend in ("allgather_reducescatter", "deepep_low_latency"):
+                faults.append(experts_fault(layer, None))
+        return faults
+
+    assert run(job, FIXTURES["gpt_oss_mxfp4"]) == [None, "its tokens are exchanged by deepep_low_latency"]
 
 
 @pytest.mark.parametrize("name", ["ct_w4a16", "gptq_sym", "stored"])
