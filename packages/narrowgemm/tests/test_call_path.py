@@ -240,6 +240,13 @@ def test_forward_mode_raises_where_it_would_drop_a_tangent(name):
             call(forward_ad.make_dual(x, x))
 
 
+@pytest.mark.parametrize("name", ["gemm", "grouped", "static", "linear", "moe"])
+@pytest.mark.parametrize("transform", [torch.func.functionalize, lambda call: lambda x: torch.vmap(call)(x[None])])
+def test_a_bare_call_refuses_torch_funcs_tensors(name, transform):
+    with pytest.raises(NotImplementedError, match=r"does not run under torch\.func"):
+        transform(calls()[name])(torch.randn(6, 64, requires_grad=True))
+
+
 def test_a_quantized_parameter_is_a_constant():
     assert not ng.dequantize(ng.quantize(torch.nn.Linear(64, 8).weight, "mxfp4")).requires_grad
 

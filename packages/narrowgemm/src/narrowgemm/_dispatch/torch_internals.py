@@ -48,6 +48,12 @@ def in_forward_ad() -> bool:
     return getattr(forward_ad, "_current_level", -1) >= 0 and not _is_excluded(_AUTOGRAD)
 
 
+# Whether `vmap`, `grad` or their like is running, and whether it has wrapped a tensor, which then has no address.
+func_is_active: Callable[[], bool] = _private("torch._C", "_are_functorch_transforms_active", lambda: False)
+is_func_wrapper: Callable[[torch.Tensor], bool] = _private(
+    "torch._C", "_functorch.is_functorch_wrapped_tensor", lambda tensor: False
+)
+
 # Without these, our containers are opaque to torch.export, which then says so.
 register_pytree_node: Callable[..., None] = _private(
     "torch.utils._pytree", "register_pytree_node", lambda *arguments, **keywords: None

@@ -7,6 +7,7 @@ import torch
 from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling
 
+from .._dispatch.torch_internals import is_func_wrapper
 from .._tensor.qtensor import QTensor
 
 
@@ -41,6 +42,16 @@ def refuse_tangents(call: str, tensors: Mapping[str, torch.Tensor]) -> None:
     for name, tensor in tensors.items():
         if unpack_dual(tensor).tangent is not None:
             raise NotImplementedError(f"narrowgemm's {call} has no forward-mode derivative, but {name} has a tangent")
+
+
+def refuse_wrappers(call: str, tensors: Mapping[str, torch.Tensor]) -> None:
+    """A tensor that torch.func has wrapped has no address, and hides whether it needs a gradient."""
+    for name, tensor in tensors.items():
+        if is_func_wrapper(tensor):
+            raise NotImplementedError(
+                f"narrowgemm's {call} does not run under torch.func, which has wrapped {name}; "
+                "use a batch dimension, or narrowgemm.nn.Linear"
+            )
 
 
 def recorded(*values: QTensor | torch.Tensor | None) -> list[torch.Tensor]:

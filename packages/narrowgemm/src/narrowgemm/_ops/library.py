@@ -17,9 +17,9 @@ from .._dispatch.program import Program, warned
 from .._dispatch.running import ReadyProgram
 from .._dispatch.settings import Settings, current_settings
 from .._dispatch.tables import indexed
-from .._dispatch.torch_internals import in_dispatch_mode, in_forward_ad
+from .._dispatch.torch_internals import func_is_active, in_dispatch_mode, in_forward_ad
 from ..backend.operands import ALIGNMENT, View
-from .autograd import refuse_tangents
+from .autograd import refuse_tangents, refuse_wrappers
 
 Tensors = tuple[torch.Tensor | None, ...]
 Options = tuple[Any, ...]
@@ -99,6 +99,8 @@ class Op:
         if in_forward_ad():
             refuse_tangents(self._name, self._named(tensors))
         if not is_traced(*tensors):
+            if func_is_active():
+                refuse_wrappers(self._name, self._named(tensors))
             return self._run(tensors, options)
         detached = [tensor.detach() if tensor is not None and tensor.requires_grad else tensor for tensor in tensors]
         results = self.op(*detached, *options)
