@@ -102,5 +102,9 @@ def planned_layer(
 
 
 def calibration_faults(schemes: Mapping[str, Scheme]) -> list[str]:
-    advice = "calibrating runs the model, so use quantize_model, or give input_scale a number"
-    return [f"layer {name!r}: {advice}" for name, scheme in schemes.items() if scheme.needs_calibration]
+    advice = "calibrating runs the model, so use quantize_model"
+    return [
+        f"layer {name!r}: {advice}{', or give input_scale a number' * (scheme.smoothing is None)}"
+        for name, scheme in schemes.items()
+        if scheme.needs_calibration
+    ]
