@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -66,6 +67,13 @@ class _Allocation(NamedTuple):
     dtype: torch.dtype
 
 
+class _Place(NamedTuple):
+    """`offset` bytes past one of a call's addresses: those of its arguments, its results and its workspace."""
+
+    address: int
+    offset: int
+
+
 class ReadyProgram:
     """It serves every call whose tensors, called `arguments`, differ from the first's in their addresses alone."""
 
@@ -107,7 +115,8 @@ class ReadyProgram:
         key = (self, stream, *addresses)
         bound = launches.get(key)
         if bound is None:
-            self._check_aliasing(self._named(tensors))
+            if self._overwritten:
+                self._check_aliasing(self._named(tensors))
             bound = launches.add(key, self._at(gpu, stream, addresses))
         for launch in bound:
             launch()
@@ -137,12 +146,23 @@ class ReadyProgram:
             self._gpu = like.get_device()
         return [named[name] for name in program.results]
 
+    @cached_property
+    def _places(self) -> list[dict[str, _Place]]:
+        """For each step, by the kernel's names for its tensors."""
+        names = (*self._arguments, *self._program.results)
+        where: dict[Any, _Place] = {name: _Place(index, 0) for index, name in enumerate(names)}
+        where |= {name: _Place(len(names), offset) for name, offset in self._offsets.items()}
+        return [
+            {name: where[ours] for name, ours in step.tensors.items()}
+            | {name: where[index, name] for name in step.choice.plan.scratch}
+            for index, step in enumerate(self._program.steps)
+        ]
+
     def _at(self, gpu: int, stream: int, addresses: Sequence[int]) -> list[Callable[[], object]]:
-        where: dict[Any, int] = dict(zip((*self._arguments, *self._program.results), addresses, strict=False))
-        where |= {name: addresses[-1] + offset for name, offset in self._offsets.items()}
+        """Each layer of a model comes here at every new M, so all that they share is worked out once."""
         bound = []
-        for index, step in enumerate(self._program.steps):
-            named = {name: where[ours] for name, ours in step.tensors.items()}
-            named |= {name: where[index, name] for name in step.choice.plan.scratch}
-            bound += [launch.at(gpu, stream, named) for launch in step.choice.plan.launches]  # type: ignore[attr-defined]
+        for choice, places in zip(self._choices, self._places, strict=True):
+            named = {name: addresses[index] + offset for name, (index, offset) in places.items()}
+            for launch in choice.plan.launches:
+                bound.append(launch.at(gpu, stream, named))  # type: ignore[attr-defined]
         return bound
