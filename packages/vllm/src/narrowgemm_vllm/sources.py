@@ -13,6 +13,7 @@ import torch
 from narrowgemm import Format, QTensor
 from narrowgemm.nn import Scheme
 from narrowgemm.nn._weight import quantize_weight
+from narrowgemm_formats import INT4_PACKINGS
 from narrowgemm_formats.packings import Int4Packing
 
 from .rows import by_row_format, fused, in_blocks
@@ -43,6 +44,30 @@ class Floats:
             parts = [values] if stem else values.split(list(widths))
             weight = in_blocks(fused([quantize_weight(part, self.scheme) for part in parts]), format)
         return Loaded(weight, None if scale is None else values.new_full((1,), scale, dtype=torch.float32))
+
+
+class Held(NamedTuple):
+    """What another quantizer's parameters hold. We lack an activation format of `...`, and a weight format of None."""
+
+    activations: Any
+    weights: Any
+    packing: Int4Packing | None = None
+
+    @staticmethod
+    def integers(bits: int, group: int, symmetric: bool, packing: str, excess: int = 8) -> "Held | None":
+        """A `group` of -1 is a whole row."""
+        if (bits, symmetric) not in ((4, True), (4, False), (8, True)) or (group != -1 and group % 16):
+            return None
+        block = (1, None if group == -1 else group)
+        format = Format(element=f"int{bits}", scale="float32", block=block, zero_point=not symmetric)
+        return Held(None, format, replace(INT4_PACKINGS[packing], excess=excess))
+
+    @property
+    def scheme(self) -> Scheme | None:
+        if self.weights is None or self.activations is ...:
+            return None
+        static = self.activations in ("fp8_tensor", "int8_tensor", "nvfp4")
+        return Scheme(self.activations, self.weights, input_scale="calibrated" if static else None)
 
 
 def _signed_codes(words: torch.Tensor, packing: Int4Packing) -> torch.Tensor:

@@ -1,7 +1,6 @@
 """Every use of vLLM's undocumented names. It is imported only once vLLM's version has been checked."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
@@ -29,15 +28,13 @@ from vllm.model_executor.model_loader import utils as loader_utils
 from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.offloader import NoopOffloader, get_offloader
 
-from narrowgemm import Format, Gate
+from narrowgemm import Gate
 from narrowgemm._checkpoints.peers.layer import check_sylvester
 from narrowgemm._tensor.parts import LARGEST_HADAMARD
-from narrowgemm.nn import Scheme
-from narrowgemm_formats import INT4_PACKINGS, ceil_div
-from narrowgemm_formats.packings import Int4Packing
+from narrowgemm_formats import ceil_div
 
 from .config import NAME
-from .sources import Foreign
+from .sources import Foreign, Held
 
 # The engine.
 
@@ -423,33 +420,17 @@ _FORMATS = {
 } | {None: None}
 
 
-class _Held(NamedTuple):
-    """What a method's parameters hold. An activation format of `...` is one that we lack."""
-
-    activations: Any
-    weights: Any
-    packing: Int4Packing | None = None
+def _by_keys(activations: Any, weights: Any) -> Held:
+    return Held(_FORMATS.get(activations, ...), _FORMATS.get(weights))
 
 
-def _by_keys(activations: Any, weights: Any) -> _Held:
-    return _Held(_FORMATS.get(activations, ...), _FORMATS.get(weights))
-
-
-def _fp8(weights: Any, static: bool) -> _Held:
+def _fp8(weights: Any, static: bool) -> Held:
     """A dynamic tensor scale becomes one for each token, as in vLLM on CUDA."""
     format = _FORMATS.get(weights)
-    return _Held("fp8_tensor" if static else "fp8_group128" if format == "fp8_block128" else "fp8_row", format)
+    return Held("fp8_tensor" if static else "fp8_group128" if format == "fp8_block128" else "fp8_row", format)
 
 
-def _integers(bits: int, group: int, symmetric: bool, packing: str, excess: int = 8) -> _Held | None:
-    if (bits, symmetric) not in ((4, True), (4, False), (8, True)) or (group != -1 and group % 16):
-        return None
-    block = (1, None if group == -1 else group)
-    format = Format(element=f"int{bits}", scale="float32", block=block, zero_point=not symmetric)
-    return _Held(None, format, replace(INT4_PACKINGS[packing], excess=excess))
-
-
-def _held(method: Any, input_bits: Callable[[], int | None]) -> _Held | None:
+def _held(method: Any, input_bits: Callable[[], int | None]) -> Held | None:
     """By the exact class of a method or of its scheme, since a subclass may hold anything."""
     match type(method).__name__:
         case "Fp8LinearMethod" | "CompressedTensorsW8A8Fp8" | "QuarkW8A8Fp8" | "QuarkW8A8Fp8PerBlock":
@@ -467,31 +448,33 @@ def _held(method: Any, input_bits: Callable[[], int | None]) -> _Held | None:
         case "QuarkW8A8Fp8MoEMethod":
             return _fp8(method.weight_quant_key, method.static_input_scales)
         case "ModelOptFp8MoEMethod":
-            return _Held("fp8_tensor", "fp8_tensor")
+            return Held("fp8_tensor", "fp8_tensor")
         case "CompressedTensorsW8A8Int8" if method.input_symmetric:
             weights = "int8_row" if method.strategy == "channel" else "int8_tensor"
-            return _Held("int8_tensor" if method.is_static_input_scheme else "int8_row", weights)
+            return Held("int8_tensor" if method.is_static_input_scheme else "int8_row", weights)
         case "CompressedTensorsW8A8Int8MoEMethod":
-            return _Held("int8_row", "int8_row")
+            return Held("int8_row", "int8_row")
         case "CompressedTensorsW8A8Mxfp8":
-            return _Held("mxfp8", "mxfp8")
+            return Held("mxfp8", "mxfp8")
         case "CompressedTensorsW4A4Mxfp4":
-            return _Held({None: None, 4: "mxfp4"}.get(input_bits(), ...), "mxfp4")
+            return Held({None: None, 4: "mxfp4"}.get(input_bits(), ...), "mxfp4")
         case "GptOssMxfp4MoEMethod" | "CompressedTensorsW4A4Mxfp4MoEMethod":
-            return _Held(_FORMATS.get(method.activation_key, ...), "mxfp4")
+            return Held(_FORMATS.get(method.activation_key, ...), "mxfp4")
         case "CompressedTensorsW4A4Fp4" | "CompressedTensorsW4A4Nvfp4MoEMethod" | "ModelOptNvFp4FusedMoE":
             plain = not getattr(method, "per_token_activation", False) and not getattr(method, "csf_scales", False)
-            return _Held(None if method.use_a16 else "nvfp4", "nvfp4") if plain else None
+            return Held(None if method.use_a16 else "nvfp4", "nvfp4") if plain else None
         case "CompressedTensorsWNA16" | "CompressedTensorsWNA16MoEMethod" if not getattr(method, "input_quant", None):
-            return _integers(method.num_bits, method.group_size, method.symmetric, "compressed_tensors")
+            return Held.integers(method.num_bits, method.group_size, method.symmetric, "compressed_tensors")
         case "AutoGPTQLinearMethod" | "AutoGPTQMoEMethod" if method.quant_config.is_sym:
-            return _integers(method.quant_config.quant_type.size_bits, method.quant_config.group_size, True, "gptq")
+            return Held.integers(method.quant_config.quant_type.size_bits, method.quant_config.group_size, True, "gptq")
         case "AutoAWQMarlinLinearMethod" | "AutoAWQLinearMethod" | "AutoAWQMoEMethod":
             config = method.quant_config
-            return _integers(4, config.group_size, not config.zero_point, "awq") if config.weight_bits == 4 else None
+            return (
+                Held.integers(4, config.group_size, not config.zero_point, "awq") if config.weight_bits == 4 else None
+            )
         case "QuarkW4A16Int4" if method.group_size != -1:
             packing = "quark_reorder" if method.pack_reorder else "quark_order"
-            return _integers(4, method.group_size, method.is_symmetric, packing, 0 if method.is_symmetric else 8)
+            return Held.integers(4, method.group_size, method.is_symmetric, packing, 0 if method.is_symmetric else 8)
     return None
 
 
@@ -572,9 +555,7 @@ def foreign_source(config: Any, layer: Any, prefix: str, own_method: Callable[[]
         return getattr(config.get_scheme_dict(layer, prefix)["input_activations"], "num_bits", None)
 
     held = _held(described, input_bits)
-    if held is None or held.weights is None or held.activations is ...:
+    if held is None or held.scheme is None:
         return f"narrowgemm does not read what {type(described).__name__} holds"
-    static = held.activations in ("fp8_tensor", "int8_tensor", "nvfp4")
-    scheme = Scheme(held.activations, held.weights, input_scale="calibrated" if static else None)
     loads_its_rotation = type(whole).__name__ == "InputHadamardLinearMethod"
-    return Foreign(scheme, whole if loads_its_rotation else method, held.packing, hadamard)
+    return Foreign(held.scheme, whole if loads_its_rotation else method, held.packing, hadamard)

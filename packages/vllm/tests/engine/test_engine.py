@@ -378,7 +378,7 @@ def test_what_models_do_with_their_layers(tmp_path):
 def test_a_stored_layer_that_the_model_reads_is_dequantized(tmp_path, monkeypatch):
     monkeypatch.setattr("narrowgemm_vllm.vllm_internals._READ_BY_MODELS", (".o_proj", ".gate_up_proj"))
     model, folder = stored_llama(tmp_path)
-    check(run(observe, folder), model, {"qkv_proj", "down_proj"}, EIGHT_BITS + 0.02)
+    check(run(observe, folder), model, {"qkv_proj", "down_proj"}, EIGHT_BITS)
 
 
 def test_a_float_weight_that_never_arrives_is_refused(tmp_path):
