@@ -134,7 +134,7 @@ def adapt_built_models() -> None:
 
 # Its compiled graphs.
 
-GraphPass = InductorPass
+GraphPass: Any = InductorPass
 NORM, ADD_AND_NORM = torch.ops.vllm_ir.rms_norm.default, torch.ops.vllm_ir.fused_add_rms_norm.default
 
 

@@ -337,12 +337,17 @@ def built(engine, make):
     return initialize_model(engine.llm.llm_engine.vllm_config, model_class=model_class)
 
 
-def test_what_models_do_with_their_layers(tmp_path):
+def test_layers_that_models_or_gpu_only_modes_handle_in_their_own_way(tmp_path):
+    """They share an engine, whose start takes most of the time."""
+
     def job(engine):
+        from vllm.config import set_current_vllm_config
         from vllm.model_executor.layers.linear import ColumnParallelLinear, UnquantizedLinearMethod
         from vllm.model_executor.model_loader.weight_utils import default_weight_loader
         from vllm.model_executor.models.deepseek_v2 import DeepSeekV2FusedQkvAProjLinear
         from vllm.model_executor.offloader import UVAOffloader, set_offloader
+
+        from narrowgemm_vllm.vllm_internals import experts_fault
 
         def linear(config, name="mixer.in_proj"):
             return ColumnParallelLinear(64, 32, bias=False, quant_config=config, prefix=name)
@@ -372,7 +377,15 @@ def test_what_models_do_with_their_layers(tmp_path):
         for offloader.uva_offloading in (True, False):
             assert stays(linear) != offloader.uva_offloading
 
-    run(job, saved(float_model("llama"), tmp_path))
+        (experts,) = (each for name, each in engine.ours().items() if "experts" in name)
+        parallel = experts.moe_config.moe_parallel_config
+        parallel.use_ep, parallel.dp_size = True, 2
+        with set_current_vllm_config(engine.llm.llm_engine.vllm_config):
+            assert experts_fault(experts, None) is None
+            parallel.all2all_backend = "deepep_low_latency"
+            assert experts_fault(experts, None) == "its tokens are exchanged by deepep_low_latency"
+
+    run(job, saved(float_model("qwen3_moe"), tmp_path))
 
 
 def test_a_stored_layer_that_the_model_reads_is_dequantized(tmp_path, monkeypatch):
@@ -396,23 +409,6 @@ def test_a_compiled_graph_is_not_reused_when_a_plans_file_names_other_layers(tmp
 
     folder = saved(float_model("llama"), tmp_path / "model")
     assert key("*.o_proj") != key("*.down_proj")
-
-
-def test_experts_stay_with_vllm_if_its_all_to_all_cannot_gather_tokens():
-    def job(engine):
-        from vllm.config import set_current_vllm_config
-
-        from narrowgemm_vllm.vllm_internals import experts_fault
-
-        (layer,) = engine.ours().values()
-        parallel, faults = layer.moe_config.moe_parallel_config, []
-        parallel.use_ep, parallel.dp_size = True, 2
-        with set_current_vllm_config(engine.llm.llm_engine.vllm_config):
-            for parallel.all2all_backend in ("allgather_reducescatter", "deepep_low_latency"):
-                faults.append(experts_fault(layer, None))
-        return faults
-
-    assert run(job, FIXTURES["gpt_oss_mxfp4"]) == [None, "its tokens are exchanged by deepep_low_latency"]
 
 
 @pytest.mark.parametrize("name", ["ct_w4a16", "gptq_sym", "stored"])
