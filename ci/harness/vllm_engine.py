@@ -75,6 +75,22 @@ def prepare(folder):
     registry._run_in_subprocess = lambda inspect: inspect()  # it would import vLLM again for each architecture
 
 
+def compile_as_on_a_gpu(monkeypatch):
+    """vLLM's CPU platform turns off its piecewise graphs, and with them every graph pass. This keeps them."""
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+    from vllm.platforms.cpu import CpuPlatform
+
+    adapt = CpuPlatform.check_and_update_config
+
+    def keeping_the_mode(config):
+        compilation, mode = config.compilation_config, config.compilation_config.mode
+        adapt(config)
+        compilation.mode, compilation.compile_sizes, compilation.ir_enable_torch_wrap = mode, [], True
+
+    monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(keeping_the_mode))
+    monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda *_: None)  # it is for vLLM's own C++ ops
+
+
 def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))

@@ -15,7 +15,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import narrowgemm as ng
-from harness.vllm_engine import PROMPT, EngineError, run, values
+from harness.vllm_engine import PROMPT, EngineError, compile_as_on_a_gpu, run, values
 from harness.vllm_exports import EXPORTS, export
 from narrowgemm._cli import main
 from narrowgemm.nn import Scheme
@@ -28,7 +28,7 @@ SIZES = {"vocab_size": 64, "hidden_size": 256, "intermediate_size": 256, "num_hi
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
 
 
-def float_model(kind, seed=0):
+def float_model(kind, seed=0, **sizes):
     extra = {
         "llama": {"attention_bias": True},
         "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256},
@@ -38,7 +38,7 @@ def float_model(kind, seed=0):
         "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
     }
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **SIZES, **extra[kind])
+    config = transformers.AutoConfig.for_model(kind, **SIZES | sizes, **extra[kind])
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
@@ -66,6 +66,7 @@ def observe(engine):
         "log_probabilities": log_probabilities,
         "features": {feature for choice in ran for feature in choice.problem.features},
         "gated_quantizers": sum("gate" in choice.problem.features and not choice.problem.is_product for choice in ran),
+        "normed_quantizers": sum(choice.problem.features >= {"norm", "residual"} for choice in ran),
         "log": engine.log,
     }
 
@@ -473,17 +474,13 @@ def test_two_ranks_reload_their_own_experts(tmp_path):
     assert distance(after["log_probabilities"], expected_of(our_model(folder))) < FLOATS
 
 
-def test_dynamo_traces_the_model_whole(tmp_path):
-    plan = {"model.layers.*": ("fp8_row", "mxfp4")}
-    compiled = {"enforce_eager": False, "environment": {"VLLM_CPU_CI_ENV": "1"}}  # which skips Inductor's C++
-
-    def job(engine):
-        return observe(engine), dict(torch._dynamo.utils.counters["stats"])
-
-    seen, counted = run(job, saved(float_model("llama"), tmp_path), plan=plan, **compiled)
-    check(seen, ng.quantize_model(float_model("llama"), plan), ATTENTION | MLP, EIGHT_BITS)
-    assert counted["calls_captured"]
-    assert seen["gated_quantizers"] == 1
+def test_a_model_that_is_compiled_as_on_a_gpu_has_its_norms_and_gates_fused(tmp_path, monkeypatch):
+    """Graphs end at each attention, so the second layer's sum is one that an earlier graph made."""
+    compile_as_on_a_gpu(monkeypatch)
+    plan, model = {"model.layers.*": ("int8_row", "mxfp4")}, float_model("llama", num_hidden_layers=2)
+    seen = run(observe, saved(model, tmp_path), plan=plan, enforce_eager=False)
+    check(seen, ng.quantize_model(model, plan), ATTENTION | MLP, EIGHT_BITS)
+    assert (seen["normed_quantizers"], seen["gated_quantizers"]) == (3, 2)
 
 
 @pytest.mark.parametrize(
