@@ -127,6 +127,16 @@ class Engine:
         places = self.generate(max_tokens=1, prompt_logprobs=-1).prompt_logprobs[1:]
         return torch.tensor([[place[token].logprob for token in range(len(place))] for place in places])
 
+    def built(self, make):
+        """`make(quant_config)` by way of vLLM's loader, as if that module were the model."""
+        from vllm.model_executor.model_loader.utils import initialize_model
+
+        def model(vllm_config, prefix):
+            return make(vllm_config.quant_config)
+
+        model_class = type("Model", (), {"__new__": lambda _, **given: model(**given), "__init__": model})
+        return initialize_model(self.llm.llm_engine.vllm_config, model_class=model_class)
+
     def ours(self):
         """The layers that narrowgemm serves."""
         methods = ((name, layer, getattr(layer, "quant_method", None)) for name, layer in self.model.named_modules())

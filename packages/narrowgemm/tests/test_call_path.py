@@ -94,11 +94,9 @@ def calls():
     asymmetric, scale = ng.Format(element="int4", scale="float32", block=(1, 32), zero_point=True), torch.tensor([0.02])
     offsets, options = torch.tensor([1, 2]), LinearOptions(ng.Format.of("int8_row"), hadamard=32)
 
-    def normed(x):
-        norm = ResidualNorm(x[0] + 1, x[None] * 2, 1e-5)
-        return torch.cat(
-            [linear(x, w, bias, None, None, LinearOptions(options.activations), norm), norm.residual[0]], 1
-        )
+    def normed(x, gate):
+        norm, plain = ResidualNorm(x[0] + 1, x[None] * 2, 1e-5), LinearOptions(options.activations, gate=gate)
+        return torch.cat([linear(x, w, bias, None, None, plain, norm), norm.residual[0]], 1)
 
     def into(x):
         out = ng.quantize(x * 0, "int8_row")
@@ -114,7 +112,9 @@ def calls():
         "residual": with_residual,
         "into": into,
         "linear": lambda x: linear(x, w, bias, None, None, options),
-        "normed linear": normed,
+        "gated linear": lambda x: linear(x, w, bias, None, None, options._replace(gate=GATE)),
+        "normed linear": lambda x: normed(x, None),
+        "normed gated linear": lambda x: normed(x, GATE),
         "moe": lambda x: ng.moe(x, experts, *routing(x)),
         "moe out": lambda x: ng.moe(x, experts, *routing(x), weight_input=True, out=torch.empty_like(x)),
     }
@@ -297,20 +297,20 @@ assert (ng.gemm(torch.ones(2, 64), ng.quantize(torch.ones(3, 64), "mxfp4")) == 6
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-def test_a_layer_with_a_norm_is_the_fused_quantizer_and_then_the_gemm():
+@pytest.mark.parametrize("gate", [None, GATE])
+def test_a_layer_with_a_norm_is_the_fused_quantizer_and_then_the_gemm(gate):
     x, residual, gain, w = (
         torch.randn(3, 64),
         torch.randn(3, 64),
         torch.randn(64),
         ng.quantize(torch.randn(8, 64), "mxfp4"),
     )
-    norm, options = ResidualNorm(gain, residual[None].clone(), 0.5), LinearOptions(ng.Format.of("fp8_row"))
+    norm, options = ResidualNorm(gain, residual[None].clone(), 0.5), LinearOptions(ng.Format.of("fp8_row"), gate=gate)
     a = ng.quantize(x, "fp8_row", norm=ng.Norm(gain, eps=0.5), residual=residual)
-    assert torch.equal(linear(x, w, None, None, None, options, norm), ng.gemm(a, w, out_dtype=x.dtype))
+    assert torch.equal(linear(x, w, None, None, None, options, norm), ng.gemm(a, w, gate=gate, out_dtype=x.dtype))
     assert torch.equal(norm.residual[0], residual)
-    for wrong in (LinearOptions(), options._replace(input_gate=GATE)):
-        with pytest.raises(ValueError, match="norm"):
-            linear(x, w, None, None, None, wrong, norm)
+    with pytest.raises(ValueError, match="norm is applied by the quantizer"):
+        linear(x, w, None, None, None, LinearOptions(), norm)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from narrowgemm import Format, Gate
 from narrowgemm._dispatch.select import offers
 from narrowgemm._dispatch.settings import current_settings
 from narrowgemm.backend import Epilogue, GemmProblem, Operand, TileScheduler, View, dense_operand
-from narrowgemm.backend.records import TUNED_RANK
+from narrowgemm.backend.records import TUNED_RANK, AnyKernel
 from narrowgemm.nn import Scheme
 
 from . import startup, vllm_internals
@@ -69,7 +69,7 @@ def _served_format(source: Source, products: Sequence[_Product]) -> Format:
     return format
 
 
-def _check_kernel(layer: Any, scheme: Scheme, format: Format, product: _Product, least_rank: int) -> None:
+def _kernel(layer: Any, scheme: Scheme, format: Format, product: _Product, least_rank: int) -> AnyKernel:
     n, k, batch, dtype = sum(product.widths), product.k, product.experts or 1, layer.params_dtype
     rows, settings = (1, _TYPICAL_M, k), current_settings()
     offsets, gather = View.dense(torch.int32, (batch,), ()), View.dense(torch.int32, (_TYPICAL_M,), ())
@@ -91,6 +91,17 @@ def _check_kernel(layer: Any, scheme: Scheme, format: Format, product: _Product,
     if best is None or best.rank < least_rank:
         kind = "tuned kernel" if least_rank == TUNED_RANK else "kernel"
         raise _LeftToVllmError(f"no {kind} for {describe(scheme)} of N={n} and K={k} on {problem.target}")
+    return best
+
+
+def _may_gate(layer: Any, scheme: Scheme, format: Format, product: _Product, kernel: AnyKernel) -> bool:
+    """Not at the price of a slower kernel. An adapter's output would have to be added before the gate."""
+    if len(product.widths) != 2 or len(set(product.widths)) != 1 or vllm_internals.has_lora():
+        return False
+    try:
+        return _kernel(layer, scheme, format, product._replace(gate=Gate("silu")), kernel.rank) is kernel
+    except _LeftToVllmError:
+        return False
 
 
 def _our_method(layer: Any, source: Source, options: Options) -> NarrowgemmLinear | NarrowgemmExperts:
@@ -101,10 +112,11 @@ def _our_method(layer: Any, source: Source, options: Options) -> NarrowgemmLinea
     products = _products(layer, source)
     format = _served_format(source, products)
     only_tuned = options.kernels == "tuned" and not isinstance(source, Stored)
-    for product in products:
-        _check_kernel(layer, source.scheme, format, product, TUNED_RANK if only_tuned else -TUNED_RANK)
-    gate = products[0].gate
-    return NarrowgemmLinear(source, format) if gate is None else NarrowgemmExperts(layer, source, format, gate)
+    least_rank = TUNED_RANK if only_tuned else -TUNED_RANK
+    kernels = [_kernel(layer, source.scheme, format, product, least_rank) for product in products]
+    if gate := products[0].gate:
+        return NarrowgemmExperts(layer, source, format, gate)
+    return NarrowgemmLinear(source, format, _may_gate(layer, source.scheme, format, products[0], kernels[0]))
 
 
 def _parts(config: Any, prefix: str) -> list[str]:

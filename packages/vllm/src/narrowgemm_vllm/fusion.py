@@ -9,12 +9,13 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from narrowgemm._dispatch.torch_internals import auto_functionalized
-from narrowgemm._ops.linear import LINEAR, NORMED_LINEAR
+from narrowgemm._ops.linear import GATED_LINEAR, LINEAR, NORMED_GATED_LINEAR, NORMED_LINEAR
 
 from .vllm_internals import ADD_AND_NORM, NORM, GraphPass
 
 _ATEN = torch.ops.aten
 _VIEWS = (_ATEN.reshape.default, _ATEN.view.default, _ATEN.unsqueeze.default, _ATEN.squeeze.dim, _ATEN.select.int)
+_WITH_NORM = {LINEAR.op: NORMED_LINEAR.op, GATED_LINEAR.op: NORMED_GATED_LINEAR.op}
 
 
 class _Match(NamedTuple):
@@ -89,7 +90,7 @@ def _fuse(graph: Graph, layer: Node, match: _Match) -> None:
             viewed, x = _value(x), graph.call_function(view.target, (x, *view.args[1:]))  # type: ignore[arg-type]
             x.meta["val"] = viewed.view(_value(view).shape)
         more = {"a": x, "norm_weight": norm["weight"], "residual": overwritten, "eps": norm["epsilon"]}
-        fused = graph.call_function(auto_functionalized, (NORMED_LINEAR.op,), _arguments(layer) | more)
+        fused = graph.call_function(auto_functionalized, (_WITH_NORM[layer.target],), _arguments(layer) | more)
         out, total = (graph.call_function(operator.getitem, (fused, index)) for index in (0, 1))
     fused.meta["val"] = out.meta["val"], total.meta["val"] = _value(layer), torch.empty_like(_value(overwritten))
     layer.replace_all_uses_with(out)
@@ -102,7 +103,7 @@ class NormFusion(GraphPass):  # type: ignore[misc]
     """A batch-invariant layer is left alone, because a quantizer's order of summing depends on the number of tokens."""
 
     def __call__(self, graph: Graph) -> None:
-        for layer in graph.find_nodes(op="call_function", target=LINEAR.op) if auto_functionalized else ():
+        for layer in [node for node in graph.nodes if auto_functionalized and node.target in _WITH_NORM]:
             arguments = _arguments(layer)
             match = arguments["activations"] and not arguments["batch_invariant"] and _match(arguments["a"])
             if match and _fits(match, layer):

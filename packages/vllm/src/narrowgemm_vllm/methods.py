@@ -25,9 +25,6 @@ from .stored import Stored
 
 Source = Floats | Foreign | Stored
 
-_GATED_INPUTS = ("down_proj", "w2")  # the layers that follow a gate, in vLLM's models
-_SILU = ng.Gate("silu")
-
 
 def _activations(scheme: Scheme) -> Format | None:
     return None if scheme.activations is None else Format.of(scheme.activations)
@@ -62,11 +59,11 @@ def _own_parameters(layer: Any) -> list[str]:
 
 
 class NarrowgemmLinear(vllm_internals.LinearMethod):
-    """`format` is the weight's as it is served."""
+    """`format` is the weight's as it is served. If it `may_gate`, its kernel can gate one half by the other."""
 
-    def __init__(self, source: Source, format: Format) -> None:
+    def __init__(self, source: Source, format: Format, may_gate: bool) -> None:
         super().__init__(source.method if isinstance(source, Foreign) else None, isinstance(source, Floats))
-        self.source, self.format, scheme = source, format, source.scheme
+        self.source, self.format, self.may_gate, scheme = source, format, may_gate, source.scheme
         self.layout: str | None = None
         self._options = LinearOptions(
             activations=_activations(scheme),
@@ -75,7 +72,10 @@ class NarrowgemmLinear(vllm_internals.LinearMethod):
             batch_invariant=scheme.batch_invariant,
             hadamard=source.hadamard,
         )
-        self._gated_options = self._options._replace(input_gate=_SILU)
+
+    def apply_in_epilogue(self, gate: ng.Gate) -> None:
+        """Before the weight is loaded. The output is then half as wide."""
+        self._options = self._options._replace(gate=gate)
 
     def create_weights(
         self, layer: Any, input_size_per_partition: int, output_partition_sizes: list[int], *sizes: Any, **more: Any
@@ -86,15 +86,14 @@ class NarrowgemmLinear(vllm_internals.LinearMethod):
         else:
             super().create_weights(layer, input_size_per_partition, output_partition_sizes, *sizes, **more)
         self._loaded_names = [name for name in _own_parameters(layer) if name not in before]
-        self._gated = self._options.activations is not None and layer.prefix.rpartition(".")[2] in _GATED_INPUTS
-        vllm_internals.take_ungated_input(layer, self._gated)
         vllm_internals.add_graph_pass(NormFusion)
 
     def process(self, layer: Any) -> None:
         with _naming(layer.prefix):
             weight, input_scale, multiplier = self.source.read(layer, "", self._widths, self.format)
             if self.layout is None:
-                weight = ng.prepare(weight, activations=self._options.activations or layer.params_dtype)
+                activations = self._options.activations or layer.params_dtype
+                weight = ng.prepare(weight, activations=activations, gate=self._options.gate)
             else:
                 weight = in_layout(weight, self.layout)
         self.layout, self._shape = weight.layout, None if weight.layout == "plain" else tuple(weight.shape)
@@ -110,18 +109,16 @@ class NarrowgemmLinear(vllm_internals.LinearMethod):
             layer.weight, layer.narrowgemm_scale, self.format, self.layout, self._shape, zero_point, global_scale
         )
 
-    def apply(self, layer: Any, x: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
-        x, options = (x, self._options) if isinstance(x, torch.Tensor) else (x.data, self._gated_options)
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         scale, multiplier = layer.narrowgemm_input_scale, layer.narrowgemm_input_multiplier
-        return linear(x, self._weight(layer), bias, scale, multiplier, options)
+        return linear(x, self._weight(layer), bias, scale, multiplier, self._options)
 
     def work(self, layer: Any) -> list[LayerWork]:
         """The calls that serving can make."""
         tensors = vllm_internals.applied_bias(layer), layer.narrowgemm_input_scale, layer.narrowgemm_input_multiplier
-        options = [self._options, *[self._gated_options] * self._gated]
-        work = [LayerWork(self._weight(layer), *tensors, each, layer.params_dtype) for each in options]
+        work = LayerWork(self._weight(layer), *tensors, self._options, layer.params_dtype)
         fuses = self._options.activations is not None and not self._options.batch_invariant
-        return work + [work[0]._replace(normed=True)] * (fuses and vllm_internals.may_follow_norm(layer))
+        return [work, work._replace(normed=True)] if fuses and vllm_internals.may_follow_norm(layer) else [work]
 
 
 class NarrowgemmExperts(vllm_internals.ExpertsMethod):

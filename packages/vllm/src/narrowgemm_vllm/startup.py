@@ -12,6 +12,7 @@ from narrowgemm._ops.precompile import compile_for
 from narrowgemm.nn._plan import match_plan
 
 from . import vllm_internals
+from .gates import fuse_gates
 from .methods import NarrowgemmExperts, NarrowgemmLinear
 from .options import ROUTERS, Options, describe
 from .stored import StoredCheckpoint
@@ -32,7 +33,7 @@ _loading: list[_Layer] = []
 
 def note(module: Any, names: Sequence[str], outcome: Outcome, stored: StoredCheckpoint | None = None) -> None:
     _loading.append(_Layer(module, names, outcome))
-    vllm_internals.adapt_built_models()
+    vllm_internals.adapt_built_models(fuse_gates)
     vllm_internals.after_loading(module, partial(_finish, vllm_internals.engine_config(), stored))
 
 

@@ -13,11 +13,10 @@ from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_pp_group
 from vllm.logger import init_logger
-from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul, SiluAndMulWithClamp
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
-from vllm.model_executor.layers.fusion import fused_act_quant
-from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.online.fp8 import OnlineLinearBase
@@ -107,8 +106,8 @@ def _check_family(model: Any) -> None:
 
 
 @cache
-def adapt_built_models() -> None:
-    """Wraps the function that vLLM calls with each model that it has built.
+def adapt_built_models(adapt: Callable[[Any], None]) -> None:
+    """Wraps the function that vLLM calls with each model that it has built, to `adapt` it and to mend its loading.
 
     - A model whose config has a `stored` checkpoint loads its tensors through that one's `for_vllm`. vLLM's own hook
       for this comes too late, after a model's `load_weights` has changed tensors by their names.
@@ -121,6 +120,7 @@ def adapt_built_models() -> None:
         ours = [each for each in model.modules() if isinstance(getattr(each, "quant_method", None), _ProcessedOnce)]
         if ours or config.model_config.quantization == NAME:
             _check_family(model)
+            adapt(model)
         for layer in ours:
             if layer.quant_method.uses_meta_device:
                 layerwise.initialize_online_processing(layer)
@@ -204,20 +204,21 @@ def fused_parts(shard_id: Any, count: int) -> list[int]:
     return ["qkv".index(part) if isinstance(part, str) else part for part in named]
 
 
-_UNGATED = quant_utils.QuantKey(torch.bfloat16, quant_utils.ScaleDesc(torch.bool, False, quant_utils.GroupShape(0, 0)))
+def is_primitive(module: Any) -> bool:
+    return isinstance(module, LinearBase | CustomOp)
 
 
-def _pass_ungated(x: torch.Tensor, linear: Any) -> Any:
-    return QuantizedActivation(x, x, x.dtype, (*x.shape[:-1], x.shape[-1] // 2), _UNGATED)
+def gate_applied_by(module: Any) -> Gate | None:
+    """By the exact class, since a subclass may compute anything."""
+    if type(module) is SiluAndMul:
+        return Gate("silu")
+    if type(module) is SiluAndMulWithClamp:
+        return Gate("silu", alpha=module.alpha, beta=module.beta, limit=module.swiglu_limit)
+    return Gate("gelu_tanh") if type(module) is GeluAndMul and module.approximate == "tanh" else None
 
 
-def take_ungated_input(layer: Any, wanted: bool) -> None:
-    """If `wanted`, a model that fuses SiLU-and-multiply into this layer passes it a record whose `data` is ungated.
-
-    vLLM looks for a fused quantizer by the layer's key. Ours is no real format, and its quantizer does nothing.
-    """
-    layer._input_quant_key = _UNGATED if wanted else None
-    fused_act_quant._FUSED_ACT_QUANT[SiluAndMul, _UNGATED] = _pass_ungated
+def has_lora() -> bool:
+    return get_current_vllm_config().lora_config is not None
 
 
 class ExpertShare(NamedTuple):
@@ -287,7 +288,7 @@ def experts_fault(layer: Any, own_method: Any) -> str | None:
         "expert load balancing is on": parallel.enable_eplb,
         f"its tokens are exchanged by {parallel.all2all_backend}": parallel.use_all2all_kernels
         and parallel.all2all_backend != "allgather_reducescatter",
-        "LoRA is on": get_current_vllm_config().lora_config is not None,
+        "LoRA is on": has_lora(),
         "its shared experts are fused with the routed ones": layer.expert_map_manager.num_fused_shared_experts,
         "its ranks' shards are padded": moe.tp_shard_with_padding,
         "gpt-oss's loader depends on the method": own_method

@@ -65,7 +65,7 @@ def observe(engine):
         "weights": engine.weights(),
         "log_probabilities": log_probabilities,
         "features": {feature for choice in ran for feature in choice.problem.features},
-        "gated_quantizers": sum("gate" in choice.problem.features and not choice.problem.is_product for choice in ran),
+        "gated_gemms": sum("gate" in choice.problem.features and choice.problem.is_product for choice in ran),
         "normed_quantizers": sum(choice.problem.features >= {"norm", "residual"} for choice in ran),
         "log": engine.log,
     }
@@ -203,7 +203,7 @@ def test_a_float_model_is_quantized_as_it_loads_and_again_on_a_reload(tmp_path):
     for seed, seen in enumerate(results):
         model = ng.quantize_model(float_model("llama", seed), {"model.layers.*": ("fp8_row", "fp8_row")})
         check(seen, model, ATTENTION | MLP, EIGHT_BITS)
-        assert seen["gated_quantizers"] == 1
+        assert seen["gated_gemms"] == 1
         (summary,) = seen["log"]
         assert "narrowgemm serves 4 of 4 layers" in summary
         assert "model.layers.*.mlp.down_proj (1): narrowgemm, fp8_row x fp8_row" in summary
@@ -327,17 +327,6 @@ def test_a_stored_weight_whose_rows_vllm_moves_between_scale_blocks_is_refused(t
         run(observe, saved(ng.quantize_model(model, {"*.h.*": (None, "fp8_block128")}), tmp_path))
 
 
-def built(engine, make):
-    """A module, by way of vLLM's loader, as if it were the model."""
-    from vllm.model_executor.model_loader.utils import initialize_model
-
-    def model(vllm_config, prefix):
-        return make(vllm_config.quant_config)
-
-    model_class = type("Model", (), {"__new__": lambda _, **given: model(**given), "__init__": model})
-    return initialize_model(engine.llm.llm_engine.vllm_config, model_class=model_class)
-
-
 def test_layers_that_models_or_gpu_only_modes_handle_in_their_own_way(tmp_path):
     """They share an engine, whose start takes most of the time."""
 
@@ -364,13 +353,13 @@ def test_layers_that_models_or_gpu_only_modes_handle_in_their_own_way(tmp_path):
             )
 
         def stays(make):
-            return isinstance(built(engine, make).quant_method, UnquantizedLinearMethod)
+            return isinstance(engine.built(make).quant_method, UnquantizedLinearMethod)
 
-        layer, weight = built(engine, as_mamba), torch.randn(32, 64)
+        layer, weight = engine.built(as_mamba), torch.randn(32, 64)
         layer.weight.weight_loader(layer.weight, weight)
         assert torch.equal(values(layer.quant_method.work(layer)[0].w), values(ng.quantize(weight, "fp8_row")))
         with pytest.raises(ValueError, match="code for kimi_k3 gives layers' weights to kernels of its own"):
-            built(engine, with_its_own_kernels)
+            engine.built(with_its_own_kernels)
         assert stays(lambda config: linear(config, "attention.kv_b_proj"))
         assert stays(lambda config: DeepSeekV2FusedQkvAProjLinear(64, [32, 32], config, "attention.fused_qkv_a_proj"))
         offloader = UVAOffloader(1 << 20)
@@ -480,7 +469,7 @@ def test_a_model_that_is_compiled_as_on_a_gpu_has_its_norms_and_gates_fused(tmp_
     plan, model = {"model.layers.*": ("int8_row", "mxfp4")}, float_model("llama", num_hidden_layers=2)
     seen = run(observe, saved(model, tmp_path), plan=plan, enforce_eager=False)
     check(seen, ng.quantize_model(model, plan), ATTENTION | MLP, EIGHT_BITS)
-    assert (seen["normed_quantizers"], seen["gated_quantizers"]) == (3, 2)
+    assert (seen["normed_quantizers"], seen["gated_gemms"]) == (3, 2)
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,7 @@ def run_passes(graph, rewritten):
     [
         (in_one_op, FP8, True),
         (in_two_ops, FP8, True),
+        (in_one_op, FP8._replace(gate=ng.Gate("silu", alpha=1.5, limit=2.0)), True),
         (with_a_batch_axis, FP8, True),
         *((norm, FP8, False) for norm in (as_gemma, unweighted, view_of_sum_read_first)),
         (in_one_op, FP8._replace(batch_invariant=True), False),

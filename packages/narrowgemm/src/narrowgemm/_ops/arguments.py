@@ -12,13 +12,11 @@ from .._tensor.dtypes import FLOATS, check_device, check_tensor, either
 from .._tensor.qtensor import QTensor
 from .library import Options, Tensors
 
+GATE_SCHEMA = "str? gate, float alpha, float beta, float? limit, bool interleaved"
+
 
 def part_names(operand: str) -> tuple[str, ...]:
     return operand, f"{operand}_scale", f"{operand}_zero_point", f"{operand}_global_scale"
-
-
-def gate_schema(prefix: str = "") -> str:
-    return "str? {0}gate, float {0}alpha, float {0}beta, float? {0}limit, bool {0}interleaved".format(prefix)  # noqa: UP032
 
 
 def operand_schema(operand: str) -> str:

@@ -256,7 +256,7 @@ def _empty_sum(call: GemmCall) -> Results:
 
 _TENSORS = (*arguments.part_names("a"), *arguments.part_names("w"), "bias", "offsets", "counts")
 _OPTIONS = (
-    f"{arguments.operand_schema('a')}, {arguments.operand_schema('w')}, {arguments.gate_schema()}, "
+    f"{arguments.operand_schema('a')}, {arguments.operand_schema('w')}, {arguments.GATE_SCHEMA}, "
     "str? activation, ScalarType? out_dtype, bool fast_accum, bool batch_invariant"
 )
 GEMM = Op("gemm", _TENSORS, _OPTIONS, GemmCall.parse, results=1)

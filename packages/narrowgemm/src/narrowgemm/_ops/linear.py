@@ -27,7 +27,7 @@ from .quantize import QuantizeCall, add_quantizer
 class LinearOptions(NamedTuple):
     """`activations` of None stay floats, and `out_dtype` defaults to the input's.
 
-    `input_gate` is `quantize`'s gate, and `gate` is `gemm`'s. The rest are theirs by the same names.
+    `gate` is `gemm`'s. The rest are `quantize`'s or `gemm`'s by the same names.
     """
 
     activations: Format | None = None
@@ -37,7 +37,6 @@ class LinearOptions(NamedTuple):
     batch_invariant: bool = False
     hadamard: int | None = None
     gate: Gate | None = None
-    input_gate: Gate | None = None
 
 
 class ResidualNorm(NamedTuple):
@@ -61,8 +60,8 @@ class LinearCall(NamedTuple):
     def parse(tensors: Any, options: Options) -> "LinearCall":
         format, *modes = options[3:9]
         chosen = LinearOptions(format and Format.of(format), *modes)
-        if gates := options[9:]:
-            chosen = chosen._replace(gate=arguments.gate_from(gates[:5]), input_gate=arguments.gate_from(gates[5:]))
+        if gate := options[9:]:
+            chosen = chosen._replace(gate=arguments.gate_from(gate))
         x, *parts, bias, input_scale, multiplier = tensors
         return LinearCall(x, arguments.operand_from(parts, options[:3]), bias, input_scale, multiplier, chosen)
 
@@ -72,8 +71,7 @@ class LinearCall(NamedTuple):
         return LinearCall.parse(usual, options[:-1])._replace(norm=ResidualNorm(weight, residual, options[-1]))
 
     def _quantizing(self, format: Format) -> QuantizeCall:
-        gate, hadamard = self.options.input_gate, self.options.hadamard
-        call = QuantizeCall(self.x, format, gate=gate, multiplier=self.multiplier, hadamard=hadamard)
+        call = QuantizeCall(self.x, format, multiplier=self.multiplier, hadamard=self.options.hadamard)
         if norm := self.norm:
             residual = norm.residual.view(self.x.shape)
             call = call._replace(residual=residual, norm=Normalization("rms", norm.eps), norm_weight=norm.weight)
@@ -84,7 +82,7 @@ class LinearCall(NamedTuple):
         return call._replace(scale=self.input_scale.view(format.plain_scale_shape(self.input_scale.shape, call.shape)))
 
     def _multiplying(self, a: QTensor | torch.Tensor) -> GemmCall:
-        _, _, dtype, fast, invariant, _, gate, _ = self.options
+        _, _, dtype, fast, invariant, _, gate = self.options
         dtype = dtype or self.x.dtype
         return GemmCall(a, self.w, self.bias, gate=gate, out_dtype=dtype, fast_accum=fast, batch_invariant=invariant)
 
@@ -97,8 +95,8 @@ class LinearCall(NamedTuple):
         check_tensor("x", self.x, FLOATS)
         if self.bias is not None:
             check_tensor("bias", self.bias, FLOATS)
-        if (self.options.input_gate or self.norm) and self.options.activations is None:
-            raise ValueError("input_gate and norm are applied by the quantizer, but activations is None; give a format")
+        if self.norm and self.options.activations is None:
+            raise ValueError("norm is applied by the quantizer, but activations is None; give a format")
         return self._multiplying(self._unwritten_activations()).check()
 
     def in_two_calls(self) -> Results:
@@ -156,19 +154,19 @@ _OPTIONS = (
     f"{arguments.operand_schema('w')}, str? activations, str? rounding, ScalarType? out_dtype, bool fast_accum, "
     "bool batch_invariant, int? hadamard"
 )
-_GATES = f"{arguments.gate_schema()}, {arguments.gate_schema('input_')}"
 _TENSORS = ("a", *arguments.part_names("w"), "bias", "input_scale", "multiplier")
-LINEAR = Op("linear", _TENSORS, _OPTIONS, LinearCall.parse, results=1)
-# An op of its own, because each argument costs a compiled call 0.3 µs and most layers have no gate.
-GATED_LINEAR = Op("gated_linear", _TENSORS, f"{_OPTIONS}, {_GATES}", LinearCall.parse, results=1)
-NORMED_LINEAR = Op(
-    "normed_linear",
-    (*_TENSORS, "norm_weight", "residual"),
-    f"{_OPTIONS}, float eps",
-    LinearCall.parse_normed,
-    results=1,
-    overwrites=["residual"],
-)
+
+
+def _ops(name: str, options: str) -> tuple[Op, Op]:
+    """Without and with a norm."""
+    tensors, parse = (*_TENSORS, "norm_weight", "residual"), LinearCall.parse_normed
+    normed = Op(f"normed_{name}", tensors, f"{options}, float eps", parse, results=1, overwrites=["residual"])
+    return Op(name, _TENSORS, options, LinearCall.parse, results=1), normed
+
+
+# Four ops, because each argument costs a compiled call 0.3 µs and most layers have neither a gate nor a norm.
+LINEAR, NORMED_LINEAR = _ops("linear", _OPTIONS)
+GATED_LINEAR, NORMED_GATED_LINEAR = _ops("gated_linear", f"{_OPTIONS}, {arguments.GATE_SCHEMA}")
 
 
 def linear(
@@ -184,16 +182,14 @@ def linear(
 
     Autograd does not see it: the caller supplies the gradient.
     """
-    format, rounding, out_dtype, fast_accum, batch_invariant, hadamard, gate, input_gate = options
+    format, rounding, out_dtype, fast_accum, batch_invariant, hadamard, gate = options
     if w.hadamard is not None or w.multiplier is not None:
         arguments.check_transforms_agree(hadamard, multiplier is not None, w)
     name = None if format is None else format.name
     tensors = (x, w.data, w.scale, w.zero_point, w.global_scale, bias, input_scale, multiplier)
     flat = (w.format.name, w.layout, w._shape, name, rounding, out_dtype, fast_accum, batch_invariant, hadamard)
-    if gate is None and input_gate is None and norm is None:
-        return LINEAR(tensors, flat)[0]
-    if norm is not None:
-        if gate or input_gate:
-            raise ValueError("both norm and a gate were given; use one of them")
-        return NORMED_LINEAR((*tensors, norm.weight, norm.residual), (*flat, norm.eps))[0]
-    return GATED_LINEAR(tensors, (*flat, *arguments.gate_options(gate), *arguments.gate_options(input_gate)))[0]
+    gated = flat if gate is None else (*flat, *arguments.gate_options(gate))
+    if norm is None:
+        return (LINEAR if gate is None else GATED_LINEAR)(tensors, gated)[0]
+    op = NORMED_LINEAR if gate is None else NORMED_GATED_LINEAR
+    return op((*tensors, norm.weight, norm.residual), (*gated, norm.eps))[0]

@@ -283,7 +283,7 @@ _TENSORS = (
     *("gate_up_bias", "down_bias", "first_scale", "second_scale", "ids", "weights", "expert_map"),
 )
 _OPTIONS = (
-    f"{', '.join(map(arguments.operand_schema, _OPERANDS))}, {arguments.gate_schema()}, "
+    f"{', '.join(map(arguments.operand_schema, _OPERANDS))}, {arguments.GATE_SCHEMA}, "
     "str? activations, int? gate_up_hadamard, int? down_hadamard, bool fast_accum, bool batch_invariant"
 )
 MOE = Op("moe", _TENSORS, _OPTIONS, MoeCall.parse, results=1)

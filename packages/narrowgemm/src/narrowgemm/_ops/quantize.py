@@ -213,7 +213,7 @@ def _through_layout(layout: str, call: QuantizeCall) -> Results:
 
 def _op(name: str, results: int, *overwrites: str) -> Op:
     tensors = ("x", "scale", "global_scale", *_BROADCAST, *overwrites)
-    options = f"str format, str? rounding, str layout, int? hadamard, str? norm, float eps, {arguments.gate_schema()}"
+    options = f"str format, str? rounding, str layout, int? hadamard, str? norm, float eps, {arguments.GATE_SCHEMA}"
     parse = partial(QuantizeCall.parse, into=results == 0)
     return Op(name, tensors, options, parse, results=results, overwrites=overwrites)
 

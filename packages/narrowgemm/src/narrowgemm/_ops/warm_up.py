@@ -52,8 +52,7 @@ class LayerWork(NamedTuple):
         return [QuantizeCall(maxima.expand(tokens, 2), format, format.scale_rule(self.options.rounding))]
 
     def _call(self, tokens: int, allocate: _Allocate, scales: Sequence[torch.Tensor]) -> LinearCall:
-        k = self.w.shape[-1] * (1 if self.options.input_gate is None else 2)
-        make = partial(allocate, dtype=self.dtype, device=self.device)
+        k, make = self.w.shape[-1], partial(allocate, dtype=self.dtype, device=self.device)
         x, norm = make(tokens, k), ResidualNorm(make(k), make(tokens, k), 1.0) if self.normed else None
         scale = next(iter(scales), self.input_scale)
         return LinearCall(x, self.w, self.bias, scale, self.multiplier, self.options, norm)

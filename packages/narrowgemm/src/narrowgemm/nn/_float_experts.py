@@ -54,7 +54,7 @@ def _matrix(stack: QTensor, expert: int, dtype: torch.dtype) -> Tensor:
 _SCHEMA = (
     "(Tensor grad, Tensor x, Tensor ids, Tensor weights, Tensor?[] parts, Tensor? gate_up_bias, Tensor? down_bias, "
     f"{arguments.operand_schema('gate_up')}, {arguments.operand_schema('down')}, int? hadamard, int? down_hadamard, "
-    f"{arguments.gate_schema()}) -> (Tensor, Tensor, Tensor, Tensor)"
+    f"{arguments.GATE_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 
 
