@@ -9,13 +9,13 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from narrowgemm._dispatch.torch_internals import auto_functionalized
-from narrowgemm._ops.linear import GATED_LINEAR, LINEAR, NORMED_GATED_LINEAR, NORMED_LINEAR
+from narrowgemm._ops.linear import FULL_LINEAR, LINEAR, NORMED_FULL_LINEAR, NORMED_LINEAR
 
 from .vllm_internals import ADD_AND_NORM, NORM, GraphPass
 
 _ATEN = torch.ops.aten
 _VIEWS = (_ATEN.reshape.default, _ATEN.view.default, _ATEN.unsqueeze.default, _ATEN.squeeze.dim, _ATEN.select.int)
-_WITH_NORM = {LINEAR.op: NORMED_LINEAR.op, GATED_LINEAR.op: NORMED_GATED_LINEAR.op}
+_WITH_NORM = {LINEAR.op: NORMED_LINEAR.op, FULL_LINEAR.op: NORMED_FULL_LINEAR.op}
 
 
 class _Match(NamedTuple):
@@ -105,7 +105,7 @@ class NormFusion(GraphPass):  # type: ignore[misc]
     def __call__(self, graph: Graph) -> None:
         for layer in [node for node in graph.nodes if auto_functionalized and node.target in _WITH_NORM]:
             arguments = _arguments(layer)
-            match = arguments["activations"] and not arguments["batch_invariant"] and _match(arguments["a"])
+            match = arguments["activations"] and not arguments.get("batch_invariant") and _match(arguments["a"])
             if match and _fits(match, layer):
                 _fuse(graph, layer, match)
 

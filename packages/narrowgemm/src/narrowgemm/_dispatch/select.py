@@ -72,10 +72,6 @@ def _offer(kernel: AnyKernel, problem: Any, settings: Settings, pinned: str | No
     return Offer(kernel, kernel.declines(problem), problem)
 
 
-def _handicap(kernel: AnyKernel, problem: Problem, settings: Settings) -> tuple[bool, int]:
-    return settings.backend not in (None, kernel.backend), kernel.handicap(problem)
-
-
 @lru_cache
 def _of_kind(installed: tuple[AnyKernel, ...], kind: type, target: str | None) -> tuple[list[AnyKernel], ...]:
     """The kernels for a kind of problem: those that may run on the target, and the rest."""
@@ -93,11 +89,11 @@ def offers(problem: Problem, settings: Settings, *, by_rank: bool = False) -> It
     pinned = (
         settings.kernel if settings.kernel and settings.kernel in [each.name for each in here + elsewhere] else None
     )
-    deferred = []
+    deferred, forced = [], settings.backend
     for kernel in here:
-        handicap = _handicap(kernel, problem, settings)
-        if any(handicap) and not by_rank:
-            deferred.append((handicap, kernel))
+        unforced, handicap = forced is not None and forced != kernel.backend, kernel.handicap(problem)
+        if (unforced or handicap) and not by_rank:
+            deferred.append(((unforced, handicap), kernel))
         else:
             yield _offer(kernel, problem, settings, pinned)
     for kernel in [kernel for _, kernel in sorted(deferred, key=lambda entry: entry[0])] + elsewhere:

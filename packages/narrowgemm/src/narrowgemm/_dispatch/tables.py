@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,15 +50,15 @@ def _in_lower_case(*cells: Any) -> Key:
     return Key._make([cell.lower() if isinstance(cell, str) else cell for cell in cells])
 
 
-def _key(kernel: AnyKernel, problem: Problem, signature: Signature) -> Key:
-    return _in_lower_case(problem.target.name or "", problem.target.compute_units, kernel.name, *signature[:-1])
+def _key_cells(kernel: AnyKernel, problem: Problem, signature: Signature) -> tuple[Any, ...]:
+    return problem.target.name or "", problem.target.compute_units, kernel.name, *signature[:-1]
 
 
 def key_of(kernel: AnyKernel, problem: Problem) -> tuple[Key, int]:
     """The key and M of a problem of a kind that is tuned, in the kernel's layouts."""
     signature = problem.signature
     assert signature is not None
-    return _key(kernel, problem, signature), signature.m
+    return _in_lower_case(*_key_cells(kernel, problem, signature)), signature.m
 
 
 def _row(line: Line) -> Row:
@@ -81,17 +81,11 @@ def read_table(path: Path) -> tuple[list[Row], list[str]]:
 
 
 def user_table() -> Path:
-    return _user_table(*map(os.environ.get, ("NARROWGEMM_TABLE", "XDG_CONFIG_HOME", "HOME")))
+    configs = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+    return Path(os.path.expanduser(os.environ.get("NARROWGEMM_TABLE") or f"{configs}/narrowgemm/tuned.csv"))
 
 
-@cache
-def _user_table(table: str | None, configs: str | None, home: str | None) -> Path:
-    """`home` is only a part of the key, for `expanduser`."""
-    return Path(os.path.expanduser(table or f"{configs or '~/.config'}/narrowgemm/tuned.csv"))
-
-
-@cache
-def indexed(path: Path) -> Mapping[Key, list[Row]]:
+def _usable_rows(path: Path) -> list[Row]:
     """A table only ever makes a call faster, so a damaged one warns and does not fail the call."""
     try:
         rows, complaints = read_table(path)
@@ -99,20 +93,35 @@ def indexed(path: Path) -> Mapping[Key, list[Row]]:
         rows, complaints = [], [] if isinstance(error, FileNotFoundError) and path == user_table() else [str(error)]
     if complaints:
         warnings.warn(f"these tuned rows are not used:\n{listed(complaints)}", stacklevel=2)
+    return rows
+
+
+@cache
+def _index() -> Mapping[Key, list[Row]]:
+    """The user's rows come first, and within a table those of the least M, the later line ahead."""
     index: dict[Key, list[Row]] = {}
-    for row in sorted(rows, key=lambda row: -row.m):
-        index.setdefault(row.key, []).insert(0, row)
+    for path in (user_table(), *shipped_tables()):
+        for row in sorted(_usable_rows(path), key=lambda row: -row.m)[::-1]:
+            index.setdefault(row.key, []).append(row)
     return index
+
+
+@lru_cache(1024)
+def _rows(*cells: Any) -> Sequence[Row]:
+    return _index().get(_in_lower_case(*cells), ())
+
+
+def forget_tables() -> None:
+    _index.cache_clear()
+    _rows.cache_clear()
 
 
 def best_config(kernel: AnyKernel, problem: Any) -> Hashable:
     """A row only picks among the kernel's legal configs, so a stale one can change neither accuracy nor invariance."""
     configs: Sequence[Hashable] = kernel.configs(problem)
     if len(configs) > 1 and (signature := problem.signature):
-        key = _key(kernel, problem, signature)
-        for path in (user_table(), *shipped_tables()):
-            for row in indexed(path).get(key, ()):
-                for config in configs if row.least_m <= signature.m <= row.m else ():
-                    if row.names(config):
-                        return config
+        for row in _rows(*_key_cells(kernel, problem, signature)):
+            for config in configs if row.least_m <= signature.m <= row.m else ():
+                if row.names(config):
+                    return config
     return configs[0]

@@ -16,7 +16,7 @@ from .._dispatch.cache import launches
 from .._dispatch.program import Program, warned
 from .._dispatch.running import ReadyProgram
 from .._dispatch.settings import Settings, current_settings
-from .._dispatch.tables import indexed
+from .._dispatch.tables import forget_tables
 from .._dispatch.torch_internals import func_is_active, in_dispatch_mode, in_forward_ad
 from ..backend.operands import ALIGNMENT, View
 from .autograd import refuse_tangents, refuse_wrappers
@@ -63,7 +63,7 @@ def program_of(call: Call, device: torch.device, settings: Settings) -> Program:
 
 def forget_calls() -> None:
     """Make the next calls choose anew, from the tuned tables as they are now."""
-    indexed.cache_clear()
+    forget_tables()
     launches.clear()
     warned.clear()
 

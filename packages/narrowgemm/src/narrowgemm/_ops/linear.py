@@ -150,10 +150,8 @@ def _in_shared_layout(
     return quantizing, multiplying
 
 
-_OPTIONS = (
-    f"{arguments.operand_schema('w')}, str? activations, str? rounding, ScalarType? out_dtype, bool fast_accum, "
-    "bool batch_invariant, int? hadamard"
-)
+_FORMATS = f"{arguments.operand_schema('w')}, str? activations"
+_MODES = "str? rounding, ScalarType? out_dtype, bool fast_accum, bool batch_invariant, int? hadamard"
 _TENSORS = ("a", *arguments.part_names("w"), "bias", "input_scale", "multiplier")
 
 
@@ -164,9 +162,9 @@ def _ops(name: str, options: str) -> tuple[Op, Op]:
     return Op(name, _TENSORS, options, LinearCall.parse, results=1), normed
 
 
-# Four ops, because each argument costs a compiled call 0.3 µs and most layers have neither a gate nor a norm.
-LINEAR, NORMED_LINEAR = _ops("linear", _OPTIONS)
-GATED_LINEAR, NORMED_GATED_LINEAR = _ops("gated_linear", f"{_OPTIONS}, {arguments.GATE_SCHEMA}")
+# Each argument costs a compiled call 0.3 µs, and most layers have no norm, no gate and the default modes.
+LINEAR, NORMED_LINEAR = _ops("linear", _FORMATS)
+FULL_LINEAR, NORMED_FULL_LINEAR = _ops("full_linear", f"{_FORMATS}, {_MODES}, {arguments.GATE_SCHEMA}")
 
 
 def linear(
@@ -187,9 +185,11 @@ def linear(
         arguments.check_transforms_agree(hadamard, multiplier is not None, w)
     name = None if format is None else format.name
     tensors = (x, w.data, w.scale, w.zero_point, w.global_scale, bias, input_scale, multiplier)
-    flat = (w.format.name, w.layout, w._shape, name, rounding, out_dtype, fast_accum, batch_invariant, hadamard)
-    gated = flat if gate is None else (*flat, *arguments.gate_options(gate))
+    flat: Options = (w.format.name, w.layout, w._shape, name)
+    op, normed = LINEAR, NORMED_LINEAR
+    if rounding or out_dtype or fast_accum or batch_invariant or hadamard is not None or gate is not None:
+        flat += (rounding, out_dtype, fast_accum, batch_invariant, hadamard, *arguments.gate_options(gate))
+        op, normed = FULL_LINEAR, NORMED_FULL_LINEAR
     if norm is None:
-        return (LINEAR if gate is None else GATED_LINEAR)(tensors, gated)[0]
-    op = NORMED_LINEAR if gate is None else NORMED_GATED_LINEAR
-    return op((*tensors, norm.weight, norm.residual), (*gated, norm.eps))[0]
+        return op(tensors, flat)[0]
+    return normed((*tensors, norm.weight, norm.residual), (*flat, norm.eps))[0]

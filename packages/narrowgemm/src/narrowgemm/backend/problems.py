@@ -5,7 +5,7 @@ that feature when the field holds anything else. A kernel is offered only proble
 a new field is declined everywhere until a kernel opts in.
 """
 
-from dataclasses import MISSING, Field, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from functools import cache, cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -19,8 +19,8 @@ _NO_FEATURE = {"feature": False}
 
 
 @cache
-def _fields(kind: type) -> tuple[Field[Any], ...]:
-    return tuple(entry for entry in fields(kind) if entry.init and entry.metadata.get("feature", True))
+def _defaults(kind: type) -> dict[str, Any]:
+    return {entry.name: entry.default for entry in fields(kind) if entry.init and entry.metadata.get("feature", True)}
 
 
 @cache
@@ -30,16 +30,16 @@ def _format_features(format: Format, operand: str) -> list[str]:
 
 def _features(record: Any) -> list[str]:
     found = []
-    for entry in _fields(record.__class__):
-        value = getattr(record, entry.name)
-        if value is entry.default:
+    for name, default in _defaults(record.__class__).items():
+        value = getattr(record, name)
+        if value is default or (default is MISSING and type(value) is int):
             continue
-        if isinstance(value, (Epilogue, TileScheduler, Prologue)):
+        if isinstance(value, Operand):
+            found += _format_features(value.format, name) if value.format else ()
+        elif isinstance(value, (Epilogue, TileScheduler, Prologue)):
             found += _features(value)
-        elif isinstance(value, Operand):
-            found += _format_features(value.format, entry.name) if value.format else ()
-        elif entry.default is not MISSING and value != entry.default:
-            found.append(entry.name)
+        elif default is not MISSING and value != default:
+            found.append(name)
     return found
 
 
