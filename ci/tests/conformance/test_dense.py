@@ -67,9 +67,16 @@ def test_a_nan_keeps_to_its_row(machine, subject):
     assert torch.equal(subject.run(a, w).isnan(), (torch.arange(subject.m) == 3)[:, None].expand(-1, N))
 
 
+def largest_weight(machine, usage):
+    """On Hopper the sum under a weight's float group scales, without the activations' row scales, must fit too."""
+    a, w = (None if kind in FLOATS else ng.Format.of(kind) for kind in (usage.a, usage.w))
+    apart = a and a.block[1] is None and w.block[1] is not None and w.scale != "e8m0"
+    return 2.0**108 if machine.target == "sm90" and apart else 2.0**110
+
+
 @each_kernel(where=has_float32s_range)
 def test_only_the_true_product_need_be_in_range(machine, subject):
-    for sizes in ((2.0**110, 2.0**-100), (2.0**-100, 2.0**110), (2.0**-60, 2.0**-60)):
+    for sizes in ((2.0**110, 2.0**-100), (2.0**-100, largest_weight(machine, subject.usage)), (2.0**-60, 2.0**-60)):
         x, weight = (size * (1 + torch.rand(rows, K)) for size, rows in zip(sizes, (subject.m, N), strict=True))
         assert subject.run(encoded(x, subject.usage.a), encoded(weight, subject.usage.w)).isfinite().all()
 

@@ -1,5 +1,7 @@
 """The gate, the grouped schedulers and whole layers of experts, on a Hopper GPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -157,6 +159,8 @@ def test_experts_past_4_gib(pair, tokens):
     """The last two of many experts are those of a small layer, and the rest is poison."""
     small, count = some_experts(pair, 2, 2880, 2880), 560
     large = small.map(lambda part: torch.cat([part.new_empty(count - 2, *part.shape[1:]), part]))
+    stacks = {name: getattr(large, name) for name in ("gate_up", "down")}
+    large = replace(large, **{name: replace(w, _shape=(count, *w.shape[1:])) for name, w in stacks.items() if w._shape})
     for w in (large.gate_up, large.down):
         w.data[:-2].view(torch.uint8).fill_(0xFF)
     assert large.gate_up.data.nbytes > 1 << 32

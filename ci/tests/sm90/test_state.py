@@ -150,4 +150,4 @@ def test_after_a_warm_up_no_m_compiles_anything(monkeypatch):
         ng.gemm(ng.quantize(x[:m], "fp8_row"), w)
     assert compiled == []
     ng.quantize(x.half()[:, :48], "bf8_row")
-    assert compiled == ["quantize_rows"], "the listener sees a compile"
+    assert compiled == ["quantize"], "the listener sees a compile"
