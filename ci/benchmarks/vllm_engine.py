@@ -5,7 +5,8 @@
 Each model has a real one's shape and random weights. Each engine has a process of its own, starts from empty compile
 caches, and is timed while the others idle. A ratio is the fastest stock engine's time over ours. Decode is the time of
 one step after 128-token prompts, and prefill that of one prompt; each is a median over rounds of all engines. A server
-seldom meets the same length twice, so prefill is also timed at new lengths of just over 1024 tokens.
+seldom meets the same length twice, so prefill is also timed at new lengths of just over 1024 tokens. The plug-in widens
+vLLM's default graphs, so Llama is timed with each side in the other's too.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import statistics
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
@@ -34,14 +36,16 @@ KV_CACHE_BYTES = 4 << 30
 class Contender(NamedTuple):
     quantization: str | None
     plan: dict | None = None
+    compilation: dict | None = None
 
 
 class Model(NamedTuple):
-    """If it is `padded` by stock vLLM, the engines' random weights differ."""
+    """If it is `padded` by stock vLLM, the engines' random weights differ. `controls` have other CUDA graphs."""
 
     config: dict
     stock: dict[str, Contender]
     ours: dict[str, Contender]
+    controls: Mapping[str, Contender] = {}
     padded: bool = False
 
 
@@ -62,11 +66,19 @@ def _config(architecture, kind, layers, hidden, heads, kv_heads, head, vocabular
 
 
 _BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+_MXFP4 = {"*": ["fp8_row", "mxfp4"]}
+_STOCK_GRAPHS = {"max_prefill_cudagraph_capture_tokens": 512}
+_OUR_GRAPHS = {"prefill_cudagraph_capture_token_sizes": [64, 128, 640, 1024, 1152]}  # those that the prompts reach
 MODELS = {
     "llama": Model(
         _config("LlamaForCausalLM", "llama", 32, 4096, 32, 8, 128, 128256, intermediate_size=14336),
         {"stock fp8 by tensor": Contender("fp8_per_tensor"), "stock fp8 by row": Contender("fp8_per_channel")},
-        {"fp8 by row": Contender("narrowgemm"), "fp8 x MXFP4": Contender("narrowgemm", {"*": ["fp8_row", "mxfp4"]})},
+        {"fp8 by row": Contender("narrowgemm"), "fp8 x MXFP4": Contender("narrowgemm", _MXFP4)},
+        {
+            "fp8 by row, in stock's graphs": Contender("narrowgemm", None, _STOCK_GRAPHS),
+            "fp8 x MXFP4, in stock's graphs": Contender("narrowgemm", _MXFP4, _STOCK_GRAPHS),
+            "stock fp8 by tensor, in our graphs": Contender("fp8_per_tensor", None, _OUR_GRAPHS),
+        },
     ),
     "qwen": Model(
         _config("Qwen3MoeForCausalLM", "qwen3_moe", 48, 2048, 32, 4, 128, 151936, moe_intermediate_size=768)
@@ -79,7 +91,7 @@ MODELS = {
         _config("GptOssForCausalLM", "gpt_oss", 24, 2880, 64, 8, 64, 201088, intermediate_size=2880)
         | {"num_local_experts": 32, "num_experts_per_tok": 4, "quantization_config": {"quant_method": "mxfp4"}},
         {"stock": Contender(None)},
-        {"bf16 x MXFP4": Contender("narrowgemm"), "fp8 x MXFP4": Contender("narrowgemm", {"*": ["fp8_row", "mxfp4"]})},
+        {"bf16 x MXFP4": Contender("narrowgemm"), "fp8 x MXFP4": Contender("narrowgemm", _MXFP4)},
         padded=True,
     ),
 }
@@ -114,6 +126,7 @@ def start(folder, contender, **arguments):
     usual = {"max_model_len": 8192, "max_num_batched_tokens": 8192, "max_num_seqs": max(BATCHES)}
     usual |= {"additional_config": {"narrowgemm": {"plan": contender.plan}}, "enable_prefix_caching": False}
     usual |= {"kv_cache_memory_bytes": KV_CACHE_BYTES, "gpu_memory_utilization": 0.05}
+    usual |= {"compilation_config": contender.compilation}
     arguments = {"load_format": "dummy", "skip_tokenizer_init": True} | usual | arguments
     return LLM(str(folder), quantization=contender.quantization, **arguments)
 
@@ -188,7 +201,7 @@ class Engine:
 def started(stack, name, layers, together):
     """A model's engines by label. If they start `together`, they may still be starting."""
     model, engines = MODELS[name], {}
-    for label, contender in (model.stock | model.ours).items():
+    for label, contender in {**model.stock, **model.ours, **model.controls}.items():
         engines[label] = Engine(stack, model.config | {"num_hidden_layers": layers}, contender)
         wait([engines[label].started], timeout=0 if together else None)
     return engines

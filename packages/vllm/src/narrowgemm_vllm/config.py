@@ -25,11 +25,18 @@ def check_version() -> None:
         )
 
 
+def _switch_on() -> None:
+    check_version()
+    from .vllm_internals import widen_default_cuda_graphs
+
+    widen_default_cuda_graphs()
+
+
 class NarrowgemmConfig(QuantizationConfig):  # type: ignore[misc]
     """For a float checkpoint, or with `stored`, the `quantization_config` of one that narrowgemm wrote."""
 
     def __init__(self, stored: Mapping[str, Any] | None = None) -> None:
-        check_version()
+        _switch_on()
         from .stored import StoredCheckpoint
 
         super().__init__()
@@ -60,7 +67,7 @@ class NarrowgemmConfig(QuantizationConfig):  # type: ignore[misc]
         """Another quantizer's checkpoint keeps vLLM's own config, with our say in each layer's method."""
         if config.get("quant_method") == NAME:
             return cls(config)
-        check_version()
+        _switch_on()
         from .assignment import with_our_methods
 
         return with_our_methods(config)

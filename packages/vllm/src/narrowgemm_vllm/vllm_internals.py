@@ -10,7 +10,7 @@ import torch
 from vllm import envs
 from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.compilation.passes.pass_manager import PostGradPassManager
-from vllm.config import get_current_vllm_config
+from vllm.config import CUDAGraphMode, VllmConfig, get_current_vllm_config
 from vllm.distributed import get_pp_group
 from vllm.logger import init_logger
 from vllm.model_executor.custom_op import CustomOp
@@ -26,6 +26,7 @@ from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.model_executor.model_loader import utils as loader_utils
 from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.offloader import NoopOffloader, get_offloader
+from vllm.platforms import current_platform
 
 from narrowgemm import Gate
 from narrowgemm._checkpoints.peers.layer import check_sylvester
@@ -152,6 +153,34 @@ def add_graph_pass(kind: type) -> None:
         manager.add(kind())
 
     PostGradPassManager.configure = with_ours
+
+
+# Outside a CUDA graph, a step with a new number of tokens costs the host more than 2048 tokens cost the GPU.
+_WIDER_GRAPHS = (*range(64, 1024, 64), *range(1024, 2049, 128))
+
+
+@cache
+def widen_default_cuda_graphs() -> None:
+    """In configs that are made from now on with our flag, unless the user, the model or the platform chose sizes."""
+    resolve = VllmConfig._split_cudagraph_capture_sizes
+
+    def with_ours(config: Any, legacy_sizes: bool, *more: Any) -> None:
+        graphs = config.compilation_config
+        by_platform = current_platform.get_cudagraph_capture_defaults(config).max_prefill_tokens
+        chosen = (
+            graphs.prefill_cudagraph_capture_token_sizes,
+            graphs.max_prefill_cudagraph_capture_tokens,
+            by_platform,
+        )
+        ours = (
+            config.model_config.quantization == NAME and graphs.cudagraph_mode.mixed_mode() == CUDAGraphMode.PIECEWISE
+        )
+        if ours and not legacy_sizes and all(each is None for each in chosen):
+            usual, most = graphs.cudagraph_capture_sizes, config.scheduler_config.max_num_batched_tokens
+            graphs.prefill_cudagraph_capture_token_sizes = usual + [n for n in _WIDER_GRAPHS if usual[-1] < n <= most]
+        resolve(config, legacy_sizes, *more)
+
+    VllmConfig._split_cudagraph_capture_sizes = with_ours
 
 
 # Its layers.
