@@ -46,10 +46,15 @@ def _fuse(mlp: torch.nn.Module, name: str, method: NarrowgemmLinear) -> None:
             holder.set_submodule(str(reader.target), torch.nn.Identity())
 
 
+def _has_gate(module: torch.nn.Module) -> bool:
+    """Tracing runs a `forward`, which could keep a proxy in a cache. So attention's is never tried."""
+    return any(map(vllm_internals.gate_applied_by, module.modules()))
+
+
 def fuse_gates(model: torch.nn.Module) -> None:
     """Wherever a module's `forward` gives a layer's output to a gate and to nothing else."""
     for module in list(model.modules()):
         for name, layer in list(module.named_children()):
             method = getattr(layer, "quant_method", None)
-            if isinstance(method, NarrowgemmLinear) and method.may_gate:
+            if isinstance(method, NarrowgemmLinear) and method.may_gate and _has_gate(module):
                 _fuse(module, name, method)
