@@ -16,6 +16,7 @@ _PACKAGES = {
     "flydsl": ["narrowgemm_flydsl"],
 }
 _FOLDERS = {"sm90": {"sm90"}, "gfx950": {"amd", "gfx950"}, "gfx1250": {"amd", "gfx1250"}}
+_UNUSED_FOLDERS = {"gluon": {"gemm"}}  # the general GEMM, beside the launcher and the helpers that Gluon kernels share
 _UNREAD_FIELDS = ("annotation", "returns", "type_comment", "ctx", "kind")
 
 
@@ -121,7 +122,7 @@ def source_digest(backend, target, tables=False):
     """With `tables`, the shipped tuned tables count too. None for a back end that lies outside this repository."""
     if backend not in _PACKAGES:
         return None
-    foreign = set().union(*_FOLDERS.values()) - _FOLDERS[target]
+    foreign = (set().union(*_FOLDERS.values()) - _FOLDERS[target]) | _UNUSED_FOLDERS.get(backend, set())
 
     def texts(pattern):
         paths = [(root, path) for root in map(files, _PACKAGES[backend]) for path in root.rglob(pattern)]
