@@ -155,3 +155,32 @@ def test_rows_past_4_gib(machine, far):
         parts[far] = ng.QTensor.from_parts(spread(parts[far].data), parts[far].scale, parts[far].format)
     with pin(KERNEL):
         assert torch.equal(ng.gemm(*parts.values(), out=out), near)
+
+
+SHORT_GROUPS = [
+    ("int8:float16:2x48", "int4:float32:1x32"),
+    ("int4:float32:1x16", "fp8_row"),
+    (torch.bfloat16, "int4:float16:1x16:zero_point"),
+    (torch.float16, "e2m1:e8m0:1x16"),
+    ("e4m3fn:float32:1x16", "nvfp4"),
+    ("int4:float32:1x32", "int4:float32:1x32"),
+    ("e4m3fn:float32:1x16", "int8_row"),
+]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("a", "w"), SHORT_GROUPS, ids=str)
+def test_no_hopper_operand_is_laid_out_wider_than_its_k_tile(a, w):
+    """Four lanes hold `kWidth` columns each. Before 3.9, Triton exceeds a short K tile, and the product is wrong."""
+    problem, kernel = gemm_problem("sm90", a, w, M, N, K), next(each for each in kernels() if each.name == KERNEL)
+    for config in kernel.configs(problem):
+        code = kernel.plan(problem, config).launches[0].compile("sm90").asm["ttgir"]
+        assert "tt.dot" in code or "warp_group_dot" in code
+        for k, width in re.findall(r"tt\.dot .*?: tensor<\d+x(\d+)x.*?kWidth = (\d+)", code):
+            assert 4 * int(width) <= int(k), config
+
+
+@on("sm90")
+@pytest.mark.parametrize(("a", "w"), SHORT_GROUPS, ids=str)
+def test_few_tokens_in_short_groups(machine, a, w):
+    checked_gemm(KERNEL, *operands(machine, a, w, m=5))

@@ -81,6 +81,14 @@ def _groups_scaled_each_tile(problem: GemmProblem) -> list[int]:
     ]
 
 
+def _tiles(problem: GemmProblem) -> tuple[Tile, ...]:
+    """On Hopper the narrow one uses `mma.sync`. Triton before 3.9 miscompiles that for 4-bit elements at a K of 16."""
+    nibbles = any(x.format and x.format.per_byte == 2 for x in (problem.a, problem.w))
+    if problem.target.name == "sm90" and nibbles and any(group % 32 for group in _groups_scaled_each_tile(problem)):
+        return _SQUARE, _LARGE
+    return _NARROW, _SQUARE, _LARGE
+
+
 def _tiles_down(problem: GemmProblem, tile_rows: int) -> int:
     """At most: each group, and the rows after the last, may end in a tile that is not full."""
     if problem.scheduler.slots:
@@ -118,7 +126,7 @@ class GeneralGemm(GemmKernel[Tile]):
         large_tiles = problem.batch * (rows // _LARGE.m) * (problem.n // _LARGE.n)
         fills_gpu = large_tiles >= problem.target.compute_units and _dot_type(problem) != "float32"
         best = _NARROW if rows <= 2 * _NARROW.m else _LARGE if fills_gpu else _SQUARE
-        return sorted((_NARROW, _SQUARE, _LARGE), key=lambda tile: tile != best)
+        return sorted(_tiles(problem), key=lambda tile: tile != best)
 
     def accumulator(self, problem: GemmProblem, config: Tile) -> str:
         return "int32" if _dot_type(problem) == "int8" else "float32"
