@@ -48,10 +48,15 @@ def test_it_is_within_its_bound_and_exact_on_small_integers(machine, subject):
 @each_kernel(exhaustive=True)
 @pytest.mark.older_amd
 def test_every_config_is_exact_past_its_pipelines_depth(machine, subject):
-    problem = subject.usage.problem(machine.target, subject.m, N, 8 * K)
-    for config in {tile_of(config): config for config in reversed(subject.kernel.configs(problem))}.values():
-        edges = Edges.of(tile_of(config))
-        a, w = subject._replace(m=edges.m + 1).plain(exact_operand, k=(edges.depth + 1) * edges.k * 2)
+    def best_by_tile(m, k):
+        configs = subject.kernel.configs(subject.usage.problem(machine.target, m, N, k))
+        return {tile_of(config): config for config in reversed(configs)}
+
+    for tile in best_by_tile(subject.m, 8 * K):
+        edges = Edges.of(tile)
+        m, k = edges.m + 1, (edges.depth + 1) * edges.k * 2
+        config = best_by_tile(m, k)[tile]  # its split of the work holds only for its own problem
+        a, w = subject._replace(m=m).plain(exact_operand, k=k)
         assert torch.equal(subject.run(a, w, config=config).double(), product(a, w)), config
 
 
