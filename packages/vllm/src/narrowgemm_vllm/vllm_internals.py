@@ -155,7 +155,7 @@ def add_graph_pass(kind: type) -> None:
     PostGradPassManager.configure = with_ours
 
 
-# Outside a CUDA graph, a step with a new number of tokens costs the host more than 2048 tokens cost the GPU.
+# Outside a CUDA graph, a step with a new number of tokens can cost the host more than 2048 tokens cost the GPU.
 _WIDER_GRAPHS = (*range(64, 1024, 64), *range(1024, 2049, 128))
 
 
