@@ -29,7 +29,7 @@ def _format_features(format: Format, operand: str) -> list[str]:
 
 
 def _features(record: Any) -> list[str]:
-    found = []
+    found: list[str] = []
     for name, default in _defaults(record.__class__).items():
         value = getattr(record, name)
         if value is default or (default is MISSING and type(value) is int):
