@@ -2,11 +2,13 @@
 
     PYTHONPATH=ci python -m benchmarks.vllm_engine [llama qwen gpt-oss] [--together] [--layers N] [--csv FILE]
 
-Each model has a real one's shape and random weights. Each engine has a process of its own, starts from empty compile
-caches, and is timed while the others idle. A ratio is the fastest stock engine's time over ours. Decode is the time of
-one step after 128-token prompts, and prefill that of one prompt; each is a median over rounds of all engines. A server
-seldom meets the same length twice, so prefill is also timed at new lengths of just over 1024 tokens. The plug-in widens
-vLLM's default graphs, so Llama is timed with each side in the other's too.
+Each model has a real one's shape and random weights. Each engine starts from empty compile caches, and is timed while
+the others idle. Its core has a process apart from its front end, as in a server.
+
+A ratio is the fastest stock engine's time over ours. Decode is the time of one step after 128-token prompts, and
+prefill that of one prompt; each is a median over rounds of all engines. A server seldom meets the same length twice, so
+prefill is also timed at new lengths: within our CUDA graphs, and past them. The plug-in widens vLLM's default graphs,
+so Llama is timed with each side in the other's too.
 """
 
 import argparse
@@ -29,6 +31,7 @@ import torch
 from tabulate import tabulate
 
 BATCHES, PROMPTS, STEPS = (1, 16, 128), (600, 1024, 4096), 48
+NEW_PROMPTS = (1025, 2561)  # each the first of a run of lengths
 ROUNDS, PREFILL_REPETITIONS = 3, 5
 KV_CACHE_BYTES = 4 << 30
 
@@ -76,7 +79,6 @@ MODELS = {
         {"fp8 by row": Contender("narrowgemm"), "fp8 x MXFP4": Contender("narrowgemm", _MXFP4)},
         {
             "fp8 by row, in stock's graphs": Contender("narrowgemm", None, _STOCK_GRAPHS),
-            "fp8 x MXFP4, in stock's graphs": Contender("narrowgemm", _MXFP4, _STOCK_GRAPHS),
             "stock fp8 by tensor, in our graphs": Contender("fp8_per_tensor", None, _OUR_GRAPHS),
         },
     ),
@@ -118,17 +120,23 @@ def draw(tensor, name):
         tensor.copy_(torch.randn_like(tensor, dtype=torch.bfloat16) * (64 if tensor.element_size() == 1 else 0.02))
 
 
-def start(folder, contender, **arguments):
-    from vllm import LLM
-    from vllm.model_executor.model_loader import dummy_loader
+class RandomWeights:
+    """A worker extension, which vLLM imports in the process that loads the model."""
 
-    dummy_loader.initialize_single_dummy_weight = draw
+    def init_worker_extension(self):
+        from vllm.model_executor.model_loader import dummy_loader
+
+        dummy_loader.initialize_single_dummy_weight = draw
+
+
+def start(model, contender, **arguments):
+    from vllm import LLM
+
     usual = {"max_model_len": 8192, "max_num_batched_tokens": 8192, "max_num_seqs": max(BATCHES)}
     usual |= {"additional_config": {"narrowgemm": {"plan": contender.plan}}, "enable_prefix_caching": False}
     usual |= {"kv_cache_memory_bytes": KV_CACHE_BYTES, "gpu_memory_utilization": 0.05}
-    usual |= {"compilation_config": contender.compilation}
-    arguments = {"load_format": "dummy", "skip_tokenizer_init": True} | usual | arguments
-    return LLM(str(folder), quantization=contender.quantization, **arguments)
+    usual |= {"compilation_config": contender.compilation, "worker_extension_cls": f"{__spec__.name}.RandomWeights"}
+    return LLM(str(model), quantization=contender.quantization, skip_tokenizer_init=True, **usual | arguments)
 
 
 def _prompts(batch, length):
@@ -137,12 +145,16 @@ def _prompts(batch, length):
 
 
 def milliseconds(llm, batch, prompt, new_tokens, repetitions):
+    """The scheduler waits until the whole batch has arrived, so that every run takes the same steps."""
     from vllm import SamplingParams
 
     sampling, times = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False), []
     for prompts in [_prompts(batch, prompt)] * repetitions:
+        llm.sleep(level=0)
+        llm.enqueue(prompts, sampling, use_tqdm=False)
         begun = time.perf_counter()
-        llm.generate(prompts, sampling, use_tqdm=False)
+        llm.wake_up(["scheduling"])
+        llm.wait_for_completion(use_tqdm=False)
         times.append((time.perf_counter() - begun) * 1e3)
     return statistics.median(times)
 
@@ -153,12 +165,14 @@ def step_times(llm, turn):
         short, long = (milliseconds(llm, batch, 128, count, 1) for count in (8, 8 + STEPS))
         times[f"decode {batch}"] = (long - short) / STEPS
     times |= {f"prefill {prompt}": milliseconds(llm, 1, prompt, 1, PREFILL_REPETITIONS) for prompt in PROMPTS}
-    new = [PROMPTS[1] + 1 + turn + ROUNDS * each for each in range(PREFILL_REPETITIONS)]
-    return times | {"prefill new": statistics.median(milliseconds(llm, 1, prompt, 1, 1) for prompt in new)}
+    for first in NEW_PROMPTS:
+        new = [first + turn + ROUNDS * each for each in range(PREFILL_REPETITIONS)]
+        times[f"prefill new {first}"] = statistics.median(milliseconds(llm, 1, prompt, 1, 1) for prompt in new)
+    return times
 
 
 def log_probabilities(llm):
-    """Of a prompt's own tokens: one that is short enough for a CUDA graph, and one that is not."""
+    """Of a prompt's own tokens: one that is short enough for every engine's CUDA graphs, and a longer one."""
     from vllm import SamplingParams
 
     sampling = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
@@ -166,20 +180,28 @@ def log_probabilities(llm):
     return [entry.logprob for answer in answers for token in answer.prompt_logprobs[1:] for entry in token.values()]
 
 
-_llm = None  # in an engine's process
+_llm = None  # in a front end's process
 
 
-def _start_here(folder, config, contender):
+def _start_here(folder, model, contender):
     global _llm
     caches = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
     os.environ.update({name: f"{folder}/{name}" for name in caches})
-    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
-    Path(folder, "config.json").write_text(json.dumps(config))
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     import vllm.entrypoints.llm  # noqa: F401
 
     begun = time.perf_counter()
-    _llm = start(folder, contender)
+    if isinstance(model, dict):
+        Path(folder, "config.json").write_text(json.dumps(model))
+        _llm = start(folder, contender, load_format="dummy")
+    else:
+        _llm = start(model, contender)
     return time.perf_counter() - begun
+
+
+def _stop_here():
+    """A pool's process would wait for the engine's core for ever."""
+    _llm.llm_engine.engine_core.shutdown()
 
 
 def _ask_here(function):
@@ -187,12 +209,13 @@ def _ask_here(function):
 
 
 class Engine:
-    """`started` is the future of its seconds to start."""
+    """Of a named checkpoint, or of a config with random weights. `started` is the future of its seconds to start."""
 
-    def __init__(self, stack, config, contender):
+    def __init__(self, stack, model, contender):
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         self._process = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-        self.started = self._process.submit(_start_here, folder, config, contender)
+        stack.callback(self._process.submit, _stop_here)
+        self.started = self._process.submit(_start_here, folder, model, contender)
 
     def ask(self, function):
         return self._process.submit(_ask_here, function).result()
