@@ -7,6 +7,8 @@ from torch.utils import _pytree as pytree
 
 import narrowgemm as ng
 from narrowgemm.backend import journal
+from narrowgemm.testing import check_gemm
+from narrowgemm_reference import MismatchError
 
 SILU = ng.Gate("silu")
 CLAMPED = ng.Gate("silu", alpha=1.702, beta=1.0, limit=7.0, interleaved=True)
@@ -73,6 +75,29 @@ def test_grouped_and_masked_rows():
         ng.gemm(x, w, offsets=torch.tensor([2, 7]))
     with pytest.raises(TypeError, match=r"counts is torch\.float32"):
         ng.gemm(x[None], w, counts=torch.ones(3))
+
+
+def test_the_raw_product_of_grouped_rows_is_checked_exactly():
+    a, w = ng.quantize(torch.randn(9, 64), "int8_row"), ng.quantize(torch.randn(3, 8, 64), "int8_row")
+    whole, offsets = a.data.int() @ w.data.int().mT, torch.tensor([2, 2, 7])
+    y = ng.gemm(a, w, offsets=offsets, out_dtype=torch.int32)
+    assert torch.equal(y, torch.cat([whole[0, :2], whole[2, 2:7], torch.zeros(2, 8, dtype=torch.int32)]))
+    check_gemm(y, a, w, offsets=offsets)
+    y[[6, 7], 0] += 1
+    with pytest.raises(MismatchError, match="2 of 72"):
+        check_gemm(y, a, w, offsets=offsets)
+
+
+def test_the_raw_product_of_masked_rows_is_checked_up_to_each_count():
+    a, w = ng.quantize(torch.randn(3, 9, 64), "int8_row"), ng.quantize(torch.randn(3, 8, 64), "int8_row")
+    whole, counts = a.data.int() @ w.data.int().mT, torch.tensor([9, 0, 4])
+    y, real = ng.gemm(a, w, counts=counts, out_dtype=torch.int32), torch.arange(9) < counts[:, None]
+    assert torch.equal(y[real], whole[real])
+    y[~real] = -1
+    check_gemm(y, a, w, counts=counts)
+    y[2, 3, 0] += 1
+    with pytest.raises(MismatchError, match="1 of 216"):
+        check_gemm(y, a, w, counts=counts)
 
 
 @pytest.mark.parametrize("shape", [(64,), (2, 1, 64), (3, 1), (2, 3, 64), ()])

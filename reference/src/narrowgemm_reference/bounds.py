@@ -13,7 +13,18 @@ from numpy.typing import DTypeLike
 from .activations import activate
 from .arrays import Values, doubles, library, zeros
 from .gate import Gate
-from .product import Operand, contract, expert_bias, groups, linear, masked_rows, matrix_of, output_columns, values_of
+from .product import (
+    Operand,
+    contract,
+    expert_bias,
+    groups,
+    integer_gemm,
+    linear,
+    masked_rows,
+    matrix_of,
+    output_columns,
+    values_of,
+)
 
 # c in `c * sum(|a * w|)`. docs/numbers.md has the measurements behind each.
 ACCUMULATORS = {
@@ -116,6 +127,13 @@ def accumulated(value: Values, magnitude: Values, accumulator: str, biased: bool
     return Estimate(value, error + FLOAT32_ROUNDING * abs(value) if biased else error)
 
 
+def _free_past(counts: Values | None, dense: Expected) -> Expected:
+    if counts is None:
+        return dense
+    masked, xp = masked_rows(counts, dense.value.shape[-2]), library(dense.value)
+    return Expected(xp.where(masked, 0, dense.value), xp.where(masked, np.inf, dense.bound), dense.largest)
+
+
 @np.errstate(all="ignore")
 def expect(
     a: Operand,
@@ -133,6 +151,7 @@ def expect(
     """The exact result of `gemm`, with a bound of one output rounding plus `c * sum(|a * w|)` per element.
 
     A gate adds the roundings of `g` and `u`. Rows past the last offset are zero, and those past a count are free.
+    An int32 output is the raw product, and exact.
     """
     columns = output_columns(w, activation, gate)
 
@@ -140,12 +159,11 @@ def expect(
         y = accumulated(linear(a, w, bias), magnitude(a, w), accumulator, bias is not None)
         return (y.stored(out_dtype).gated(gate) if gate else y.activated(activation)).output(out_dtype)
 
+    if np.dtype(out_dtype) == np.int32:
+        exact = integer_gemm(a, w, offsets=offsets, gather=gather).astype(np.float64)
+        return _free_past(counts, Expected(exact, np.zeros_like(exact), np.inf))
     if offsets is None:
-        dense = product(a, w, bias)
-        if counts is None:
-            return dense
-        masked, xp = masked_rows(counts, dense.value.shape[-2]), library(dense.value)
-        return Expected(xp.where(masked, 0, dense.value), xp.where(masked, np.inf, dense.bound), dense.largest)
+        return _free_past(counts, product(a, w, bias))
     values = values_of(a)
     shape = (len(values if gather is None else gather), columns)
     value, bound = zeros(shape, values), zeros(shape, values)

@@ -28,18 +28,18 @@ def matrix_of(operand: Operand, index: int) -> Values:
     return doubles(operand[index])
 
 
-def _panels(operand: Operand, matrix: int, scaled: bool) -> Iterator[tuple[slice, Array]]:
+def _panels(operand: Operand, matrix: int) -> Iterator[tuple[slice, Array]]:
     """One matrix of an operand, upcast a few rows at a time."""
     height, k = operand.shape[-2:]
     for rows in row_chunks(height, k, _PANEL_ELEMENTS):
         if isinstance(operand, Quantized):
             first = matrix * height
-            yield rows, operand.rows(slice(first + rows.start, first + rows.stop), scaled=scaled)
+            yield rows, operand.rows(slice(first + rows.start, first + rows.stop))
         else:
             yield rows, operand[tuple(map(int, np.unravel_index(matrix, operand.shape[:-2])))][rows].astype(np.float64)
 
 
-def contract(a: Operand, w: Operand, multiply: Multiply, scaled: bool = True) -> Values:
+def contract(a: Operand, w: Operand, multiply: Multiply) -> Values:
     """`multiply(rows of a, rows of w)` for every pair of panels, with leading dimensions broadcast."""
     if len(a.shape) < 2 or len(w.shape) < 2 or a.shape[-1] != w.shape[-1]:
         raise ValueError(f"a is {list(a.shape)} and w is {list(w.shape)}; use [..., M, K] and [..., N, K]")
@@ -50,8 +50,8 @@ def contract(a: Operand, w: Operand, multiply: Multiply, scaled: bool = True) ->
     result = np.empty((*a_matrix.shape, a.shape[-2], w.shape[-2]))
     with np.errstate(all="ignore"):
         for batch in np.ndindex(a_matrix.shape):
-            for rows, a_panel in _panels(a, int(a_matrix[batch]), scaled):
-                for columns, w_panel in _panels(w, int(w_matrix[batch]), scaled):
+            for rows, a_panel in _panels(a, int(a_matrix[batch])):
+                for columns, w_panel in _panels(w, int(w_matrix[batch])):
                     result[(*batch, rows, columns)] = multiply(a_panel, w_panel)
     return result
 
@@ -138,8 +138,16 @@ def gemm(
     return y.reshape(*a.shape[:-2], *y.shape)
 
 
-def integer_gemm(a: Quantized, w: Quantized) -> NDArray[np.int32]:
-    """The raw product of two int8 operands, their scales ignored."""
-    if a.format.element != "int8" or w.format.element != "int8":
-        raise ValueError(f"a is {a.format} and w is {w.format}; the raw product needs two int8 operands")
-    return np.asarray(contract(a, w, _at_once, scaled=False), np.int32)
+def _int8_elements(name: str, operand: Operand) -> Array:
+    if not isinstance(operand, Quantized) or operand.format.element != "int8":
+        kind = operand.format if isinstance(operand, Quantized) else "not quantized"
+        raise ValueError(f"{name} is {kind}; the raw product needs two int8 operands")
+    return operand.data.view(np.int8)
+
+
+def integer_gemm(
+    a: Operand, w: Operand, *, offsets: Array | None = None, gather: Array | None = None, counts: Array | None = None
+) -> NDArray[np.int32]:
+    """The raw product of two int8 operands, their scales ignored. Rows meet matrices as in `gemm`."""
+    y = gemm(_int8_elements("a", a), _int8_elements("w", w), offsets=offsets, gather=gather, counts=counts)
+    return y.astype(np.int32)

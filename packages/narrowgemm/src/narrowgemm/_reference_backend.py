@@ -101,9 +101,7 @@ class ReferenceGemm(_Reference, GemmKernel[None]):
             name: _read(tensors, name, getattr(problem.scheduler, name)) for name in ("offsets", "gather", "counts")
         }
         if problem.out.dtype == torch.int32:
-            ones = np.ones(1, np.float32)
-            a, w = (reference.Quantized(operand.data, ones, "int8_tensor") for operand in (a, w))
-            _write(tensors, "out", problem.out, reference.gemm(a, w, **rows))
+            _write(tensors, "out", problem.out, reference.integer_gemm(a, w, **rows))
             return
         y = reference.gemm(
             a,

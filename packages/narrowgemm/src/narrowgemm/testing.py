@@ -61,9 +61,6 @@ def expect_gemm(
 ) -> reference.Expected:
     """The exact result of `gemm(a, w, **options)` and each element's bound, as numpy arrays."""
     operands = (_operand(a, on_gpu=False), _operand(w, on_gpu=False))
-    if out_dtype == torch.int32:
-        exact = reference.integer_gemm(*operands).astype(np.float64)
-        return reference.Expected(exact, np.zeros_like(exact), np.inf)
     return _expect(*operands, on_gpu=False, out_dtype=out_dtype, accumulator=accumulator, **options)
 
 
